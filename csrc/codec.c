@@ -1,0 +1,148 @@
+// Elias-Fano coding. The i-th position of a segment is coded by the number of entries skipped
+// before it, position - start - i, which never falls. The low bits of that number are packed side
+// by side; its high part h sets bit h + i of a second field. Both fields are padded to whole bytes.
+// With no low bits the second field is a plain bitmap, so a dense selection costs a bit an entry.
+#include "codec.h"
+
+#include "scatter.h"
+
+static const char bad_segment[] = "a segment is out of range, or its quota exceeds its length";
+static const char damaged[] = "damaged message: its positions do not fit their segment";
+
+typedef struct {
+    int low_bits;
+    int64_t low_bytes, high_bytes;
+} layout;
+
+static layout layout_of(const sg_segment *segment) {
+    int64_t quota = segment->quota, skipped = segment->length - quota;
+    if (quota == 0 || skipped == 0) return (layout){0, 0, 0};  // nothing to choose, nothing to say
+    int low_bits = 0;  // one more costs `quota` bits and halves the second field's zeros
+    while ((skipped >> low_bits) > 2 * quota) low_bits++;
+    return (layout){low_bits, (quota * low_bits + 7) / 8, (quota + (skipped >> low_bits) + 7) / 8};
+}
+
+static int64_t coded_size(const sg_segment *segment) {
+    layout code = layout_of(segment);
+    return code.low_bytes + code.high_bytes;
+}
+
+// Eight bytes from `at`, with zeros for any beyond the field's `size`.
+SG_INLINE uint64_t load_word(const uint8_t *field, int64_t at, int64_t size) {
+    uint64_t word = 0;
+    if (at + 8 <= size) {
+        memcpy(&word, field + at, 8);
+    } else {
+        for (int64_t i = at; i < size; i++) word |= (uint64_t)field[i] << 8 * (i - at);
+    }
+    return word;
+}
+
+static void encode_segment(sg_segment segment, const int64_t *positions, uint8_t *out) {
+    layout code = layout_of(&segment);
+    if (code.high_bytes == 0) return;
+    uint8_t *high = out + code.low_bytes;
+    memset(high, 0, (size_t)code.high_bytes);
+    uint64_t mask = (1ULL << code.low_bits) - 1, waiting = 0;
+    int waiting_bits = 0;
+    for (int64_t i = 0; i < segment.quota; i++) {
+        uint64_t skipped = (uint64_t)(positions[i] - segment.start - i);
+        uint64_t bit = (skipped >> code.low_bits) + (uint64_t)i;
+        high[bit / 8] |= (uint8_t)(1U << bit % 8);
+
+        uint64_t low = skipped & mask;
+        waiting |= low << waiting_bits;
+        waiting_bits += code.low_bits;
+        if (waiting_bits >= 64) {
+            memcpy(out, &waiting, 8);
+            out += 8;
+            waiting_bits -= 64;
+            waiting = low >> (code.low_bits - waiting_bits);
+        }
+    }
+    memcpy(out, &waiting, (size_t)(waiting_bits + 7) / 8);
+}
+
+static sg_error decode_segment(sg_segment segment, const uint8_t *in, int64_t *positions) {
+    layout code = layout_of(&segment);
+    if (code.high_bytes == 0) {
+        for (int64_t i = 0; i < segment.quota; i++) positions[i] = segment.start + i;
+        return NULL;
+    }
+    uint64_t mask = (1ULL << code.low_bits) - 1;
+    int64_t count = 0;
+    for (int64_t at = 0; at < code.high_bytes; at += 8) {
+        uint64_t word = load_word(in + code.low_bytes, at, code.high_bytes);
+        for (; word; word &= word - 1, count++) {
+            if (count == segment.quota) return damaged;
+            uint64_t high = (uint64_t)(8 * at + __builtin_ctzll(word) - count);
+            uint64_t bit = (uint64_t)(count * code.low_bits);
+            uint64_t low = load_word(in, (int64_t)(bit / 8), code.low_bytes) >> bit % 8 & mask;
+            positions[count] = segment.start + (int64_t)(high << code.low_bits | low) + count;
+        }
+    }
+    bool sound = count == segment.quota && !sg_check_positions(positions, count, segment.start,
+                                                               segment.start + segment.length);
+    return sound ? NULL : damaged;
+}
+
+sg_error sg_coded_sizes(const sg_plan *plan, int64_t *sizes, int64_t *positions) {
+    for (int64_t rank = 0; rank < plan->ranks; rank++) sizes[rank] = 0;
+    *positions = 0;
+    for (int64_t i = 0; i < plan->segment_count; i++) {
+        const sg_segment *segment = &plan->segments[i];
+        if (!sg_segment_fits(segment, SG_MAX_LENGTH)) return bad_segment;
+        if (segment->owner < 0 || segment->owner >= plan->ranks) {
+            return "a segment's owner is not a rank";
+        }
+        sizes[segment->owner] += coded_size(segment);
+        *positions += segment->quota;
+        if (*positions > SG_MAX_LENGTH) return "the segments ask for too many positions";
+    }
+    return NULL;
+}
+
+sg_error sg_encode(const sg_segment *segments, int64_t segment_count, int64_t owner,
+                   const int64_t *positions, int64_t position_count, uint8_t *message,
+                   int64_t message_size) {
+    for (int64_t i = 0; i < segment_count; i++) {
+        const sg_segment segment = segments[i];
+        if (segment.owner != owner) continue;
+        if (!sg_segment_fits(&segment, SG_MAX_LENGTH)) return bad_segment;
+        int64_t size = coded_size(&segment);
+        if (segment.quota > position_count) return "fewer positions than the quotas ask for";
+        if (size > message_size) return "the message has the wrong length";
+        sg_error error = sg_check_positions(positions, segment.quota, segment.start,
+                                            segment.start + segment.length);
+        if (error) return error;
+        encode_segment(segment, positions, message);
+        positions += segment.quota;
+        position_count -= segment.quota;
+        message += size;
+        message_size -= size;
+    }
+    if (position_count) return "more positions than the quotas ask for";
+    return message_size ? "the message has the wrong length" : NULL;
+}
+
+sg_error sg_decode(const sg_plan *plan, const uint8_t *messages, int64_t size, int64_t *positions,
+                   int64_t position_count, int64_t *cursors) {
+    int64_t expected_positions, expected_size = 0;
+    sg_error error = sg_coded_sizes(plan, cursors, &expected_positions);
+    if (error) return error;
+    for (int64_t rank = 0; rank < plan->ranks; rank++) {
+        int64_t message_size = cursors[rank];
+        cursors[rank] = expected_size;
+        expected_size += message_size;
+    }
+    if (size != expected_size) return "damaged message: it has the wrong length";
+    if (position_count != expected_positions) return "the positions do not match the quotas";
+
+    for (int64_t i = 0; i < plan->segment_count && !error; i++) {
+        const sg_segment segment = plan->segments[i];
+        error = decode_segment(segment, messages + cursors[segment.owner], positions);
+        cursors[segment.owner] += coded_size(&segment);
+        positions += segment.quota;
+    }
+    return error;
+}

@@ -1,0 +1,70 @@
+#include "merge.h"
+
+// Columns are summed in blocks, so that the inner loops run along memory and vectorise.
+#define BLOCK 256
+
+static int64_t append(const sg_sparse *to, int64_t count, const sg_sparse *from, int64_t next) {
+    for (; next < from->count; next++, count++) {
+        to->positions[count] = from->positions[next];
+        if (to->values) ((float *)to->values)[count] = ((const float *)from->values)[next];
+    }
+    return count;
+}
+
+int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum) {
+    const float *a_values = a->values, *b_values = b->values;
+    float *sums = sum->values;
+    int64_t i = 0, j = 0, count = 0;
+    while (i < a->count && j < b->count) {  // no branch on the positions: it would be random
+        int64_t from_a = a->positions[i], from_b = b->positions[j];
+        uint32_t has_a = from_a <= from_b, has_b = from_b <= from_a;
+        sum->positions[count] = sg_min(from_a, from_b);
+        if (sums) {
+            sums[count] = sg_from_bits(sg_bits(a_values[i]) & -has_a) +
+                          sg_from_bits(sg_bits(b_values[j]) & -has_b);
+        }
+        i += has_a;
+        j += has_b;
+        count++;
+    }
+    return append(sum, append(sum, count, a, i), b, j);
+}
+
+SG_INLINE void average_as(sg_dtype dtype, const void *values, int64_t rows, int64_t columns,
+                          void *mean, float *owed) {
+    for (int64_t first = 0; first < columns; first += BLOCK) {
+        int64_t width = sg_min(BLOCK, columns - first);
+        float *sums = owed + first;
+        for (int64_t i = 0; i < width; i++) sums[i] = 0;
+        for (int64_t row = 0; row < rows; row++) {
+            const void *block = sg_at(values, dtype, row * columns + first);
+            for (int64_t i = 0; i < width; i++) sums[i] += sg_load(block, dtype, i);
+        }
+        for (int64_t i = 0; i < width; i++) {
+            float exact = sums[i] / (float)rows;
+            sums[i] = (exact - sg_store(mean, dtype, first + i, exact)) * (float)rows;
+        }
+    }
+}
+
+void sg_average(const void *values, sg_dtype dtype, int64_t rows, int64_t columns, void *mean,
+                float *owed) {
+    if (dtype == SG_BFLOAT16) {  // the default on the wire gets a loop of its own
+        average_as(SG_BFLOAT16, values, rows, columns, mean, owed);
+    } else {
+        average_as(dtype, values, rows, columns, mean, owed);
+    }
+}
+
+void sg_pool_norms(const float *norms, int64_t rows, int64_t columns, float *pooled) {
+    for (int64_t column = 0; column < columns; column++) {
+        double squares = 0;
+        bool used = false;
+        for (int64_t row = 0; row < rows; row++) {
+            double norm = norms[row * columns + column];
+            squares += norm * norm;
+            used |= !signbit(norm);
+        }
+        pooled[column] = copysignf((float)sqrt(squares / (double)rows), used ? 1.0F : -1.0F);
+    }
+}

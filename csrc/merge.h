@@ -1,0 +1,21 @@
+// Combining what several ranks sent. The order of every sum is fixed, so that ranks that repeat
+// one get the same bits on any CPU.
+#ifndef SG_MERGE_H
+#define SG_MERGE_H
+
+#include "scatter.h"
+
+// The sum of two float32 sparse vectors, or just the union of their positions if `sum` has no
+// values. `sum` needs room for both. Returns its count.
+int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum);
+
+// The mean of `rows` rows of `columns` values, in their format. `owed` gets what that rounding
+// takes from the sum.
+void sg_average(const void *values, sg_dtype dtype, int64_t rows, int64_t columns, void *mean,
+                float *owed);
+
+// The root mean square of each column. A negative sign says "unused on this rank", and the result
+// keeps it only where every row has it.
+void sg_pool_norms(const float *norms, int64_t rows, int64_t columns, float *pooled);
+
+#endif

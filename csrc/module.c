@@ -1,0 +1,387 @@
+// The Python module sparsegrad._core. It checks arguments, releases the GIL and calls the core.
+// Tensors arrive as DLPack capsules, results go into the caller's tensors, and only `bind`
+// allocates. sparsegrad/_core.pyi has the signatures.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "accumulate.h"
+#include "codec.h"
+#include "merge.h"
+#include "partition.h"
+#include "select.h"
+#include "tensor.h"
+
+#define MODEL_CAPSULE "sparsegrad.model"
+#define WRONG_LENGTH "a tensor has the wrong length"
+
+#define FUNCTION(name) static PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
+
+#define WITHOUT_GIL(statement)                      \
+    do {                                            \
+        PyThreadState *saved = PyEval_SaveThread(); \
+        statement;                                  \
+        PyEval_RestoreThread(saved);                \
+    } while (0)
+
+static PyObject *fail(sg_error error) {
+    PyErr_SetString(PyExc_ValueError, error);
+    return NULL;
+}
+
+static PyObject *done(sg_error error) { return error ? fail(error) : Py_NewRef(Py_None); }
+
+// Converters for PyArg_ParseTuple's "O&".
+
+static int as_kind(PyObject *capsule, sg_kind kind, sg_tensor *view) {
+    const void *dlpack = PyCapsule_GetPointer(capsule, "dltensor");
+    if (!dlpack) return 0;
+    sg_error error = sg_view(dlpack, kind, view);
+    if (error) PyErr_SetString(PyExc_TypeError, error);
+    return !error;
+}
+
+static int as_floats(PyObject *from, void *to) { return as_kind(from, SG_ANY_FLOAT, to); }
+static int as_float32(PyObject *from, void *to) { return as_kind(from, SG_ONLY_FLOAT32, to); }
+static int as_float64(PyObject *from, void *to) { return as_kind(from, SG_ONLY_FLOAT64, to); }
+static int as_int64(PyObject *from, void *to) { return as_kind(from, SG_ONLY_INT64, to); }
+static int as_bytes(PyObject *from, void *to) { return as_kind(from, SG_ONLY_UINT8, to); }
+
+// Segments and places are both rows of four words. The view's length counts rows.
+static int as_table(PyObject *from, void *to) {
+    sg_tensor *table = to;
+    if (!as_int64(from, table)) return 0;
+    bool whole = table->length % 4 == 0;
+    if (!whole) fail("expected a table of four columns");
+    table->length /= 4;
+    return whole;
+}
+
+typedef struct {
+    sg_model model;
+    PyObject *buffers;  // keeps the pieces' memory alive
+    sg_piece pieces[];
+} binding;
+
+static int as_model(PyObject *from, void *to) {
+    const binding *bound = PyCapsule_GetPointer(from, MODEL_CAPSULE);
+    if (bound) *(sg_model *)to = bound->model;
+    return bound != NULL;
+}
+
+typedef struct {
+    sg_model model;
+    sg_piece only_piece;
+} model_or_vector;
+
+static int as_model_or_vector(PyObject *from, void *to) {
+    model_or_vector *source = to;
+    if (PyCapsule_IsValid(from, MODEL_CAPSULE)) return as_model(from, &source->model);
+    sg_tensor vector;
+    if (!as_floats(from, &vector)) return 0;
+    source->only_piece = (sg_piece){0, vector.length, NULL, vector.data, vector.dtype};
+    source->model = (sg_model){&source->only_piece, 1, vector.length};
+    return 1;
+}
+
+// Instruction sets.
+
+FUNCTION(isa) { return PyArg_ParseTuple(args, "") ? PyUnicode_FromString(sg_isa->name) : NULL; }
+
+FUNCTION(supported_isa) {
+    int index;
+    if (!PyArg_ParseTuple(args, "i", &index)) return NULL;
+    const sg_kernels *isa = sg_supported_isa(index);
+    return Py_BuildValue("z", isa ? isa->name : NULL);
+}
+
+FUNCTION(use_isa) {
+    const char *name;
+    return PyArg_ParseTuple(args, "s", &name) ? PyBool_FromLong(sg_use_isa(name)) : NULL;
+}
+
+// Whole passes.
+
+static void unbind(PyObject *capsule) {
+    binding *bound = PyCapsule_GetPointer(capsule, MODEL_CAPSULE);
+    Py_DECREF(bound->buffers);
+    PyMem_Free(bound);
+}
+
+static bool add_piece(binding *bound, const sg_place *place, const sg_tensor *residual,
+                      PyObject *buckets) {
+    sg_tensor bucket;
+    PyObject *capsule = PyTuple_GetItem(buckets, place->bucket);
+    if (!capsule || !as_floats(capsule, &bucket)) return false;
+    sg_error error = sg_add_piece(&bound->model, bound->pieces, place, residual, &bucket);
+    if (error) fail(error);
+    return !error;
+}
+
+FUNCTION(bind) {
+    sg_tensor residual, table;
+    PyObject *buckets;
+    if (!PyArg_ParseTuple(args, "O&O!O&", as_float32, &residual, &PyTuple_Type, &buckets, as_table,
+                          &table)) {
+        return NULL;
+    }
+    binding *bound = PyMem_Malloc(sizeof(binding) + (size_t)table.length * sizeof(sg_piece));
+    if (!bound) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(bound, MODEL_CAPSULE, unbind);
+    if (!capsule) {
+        PyMem_Free(bound);
+        return NULL;
+    }
+    bound->model = (sg_model){bound->pieces, 0, 0};
+    bound->buffers = Py_NewRef(args);
+    for (int64_t i = 0; capsule && i < table.length; i++) {
+        if (!add_piece(bound, (sg_place *)table.data + i, &residual, buckets)) Py_CLEAR(capsule);
+    }
+    return capsule;
+}
+
+FUNCTION(measure) {
+    sg_model model;
+    sg_tensor moments;
+    if (!PyArg_ParseTuple(args, "O&O&", as_model, &model, as_float64, &moments)) return NULL;
+    if (moments.length != 3 * model.piece_count) return fail(WRONG_LENGTH);
+    WITHOUT_GIL(sg_measure(&model, moments.data));
+    return done(NULL);
+}
+
+FUNCTION(accumulate) {
+    sg_model model;
+    float factor;
+    if (!PyArg_ParseTuple(args, "O&f", as_model, &model, &factor)) return NULL;
+    sg_walk everything = {model.pieces, 0, model.length};
+    WITHOUT_GIL(sg_accumulate(&everything, factor));
+    return done(NULL);
+}
+
+FUNCTION(release) {
+    sg_model model;
+    float scale;
+    if (!PyArg_ParseTuple(args, "O&f", as_model, &model, &scale)) return NULL;
+    WITHOUT_GIL(sg_release(&model, scale));
+    return done(NULL);
+}
+
+// Selection.
+
+FUNCTION(select_sizes) {
+    model_or_vector source;
+    sg_tensor table;
+    long long owner;
+    if (!PyArg_ParseTuple(args, "O&O&L", as_model_or_vector, &source, as_table, &table, &owner)) {
+        return NULL;
+    }
+    sg_selection selection = {table.data, table.length, owner, false, 0};
+    int64_t count, words;
+    sg_error error = sg_select_sizes(&source.model, &selection, &count, &words);
+    return error ? fail(error) : Py_BuildValue("LL", (long long)count, (long long)words);
+}
+
+FUNCTION(select) {
+    model_or_vector source;
+    sg_tensor table, positions, scratch;
+    long long owner;
+    int accumulate;
+    float factor;
+    if (!PyArg_ParseTuple(args, "O&O&LpfO&O&", as_model_or_vector, &source, as_table, &table,
+                          &owner, &accumulate, &factor, as_int64, &positions, as_int64, &scratch)) {
+        return NULL;
+    }
+    if (accumulate && source.model.pieces == &source.only_piece) {
+        return fail("a plain vector has no residual to accumulate into");
+    }
+    sg_selection selection = {table.data, table.length, owner, accumulate, factor};
+    int64_t count, words;
+    sg_error error = sg_select_sizes(&source.model, &selection, &count, &words);
+    if (error) return fail(error);
+    if (positions.length != count || scratch.length < words) return fail(WRONG_LENGTH);
+    WITHOUT_GIL(sg_select(&source.model, &selection, positions.data, scratch.data));
+    return done(NULL);
+}
+
+FUNCTION(count_reaching) {
+    model_or_vector source;
+    sg_tensor thresholds, counts;
+    if (!PyArg_ParseTuple(args, "O&O&O&", as_model_or_vector, &source, as_float32, &thresholds,
+                          as_int64, &counts)) {
+        return NULL;
+    }
+    if (counts.length != thresholds.length) return fail(WRONG_LENGTH);
+    WITHOUT_GIL(sg_count_reaching(&source.model, thresholds.data, counts.length, counts.data));
+    return done(NULL);
+}
+
+// Gather and scatter.
+
+static PyObject *move(PyObject *args, sg_move what) {
+    sg_model model;
+    sg_tensor positions, values;
+    float scale = 1;
+    if (!PyArg_ParseTuple(args, "O&O&O&|f", as_model, &model, as_int64, &positions, as_floats,
+                          &values, &scale)) {
+        return NULL;
+    }
+    if (values.length != positions.length) return fail("expected one value for each position");
+    sg_sparse list = {positions.data, values.data, values.dtype, positions.length};
+    sg_error error;
+    WITHOUT_GIL(error = sg_move_values(&model, &list, what, scale));
+    return done(error);
+}
+
+FUNCTION(read) { return move(args, SG_READ); }
+FUNCTION(take) { return move(args, SG_TAKE); }
+FUNCTION(write) { return move(args, SG_WRITE); }
+FUNCTION(add) { return move(args, SG_ADD); }
+FUNCTION(deliver) { return move(args, SG_DELIVER); }
+
+// Merging.
+
+FUNCTION(merge) {
+    sg_tensor positions[3], values[3] = {{0}};  // two terms, then their sum
+    if (!PyArg_ParseTuple(args, "O&O&O&|(O&O&O&)", as_int64, &positions[0], as_int64, &positions[1],
+                          as_int64, &positions[2], as_float32, &values[0], as_float32, &values[1],
+                          as_float32, &values[2])) {
+        return NULL;
+    }
+    sg_sparse lists[3];
+    for (int i = 0; i < 3; i++) {
+        if (values[i].data && values[i].length != positions[i].length) return fail(WRONG_LENGTH);
+        lists[i] = (sg_sparse){positions[i].data, values[i].data, SG_FLOAT32, positions[i].length};
+    }
+    if (lists[2].count < lists[0].count + lists[1].count) return fail(WRONG_LENGTH);
+    int64_t count;
+    WITHOUT_GIL(count = sg_merge(&lists[0], &lists[1], &lists[2]));
+    return PyLong_FromLongLong(count);
+}
+
+static bool has_rows(const sg_tensor *matrix, int64_t rows, int64_t columns) {
+    return rows > 0 && matrix->length % rows == 0 && matrix->length / rows == columns;
+}
+
+FUNCTION(average) {
+    sg_tensor values, mean, owed;
+    long long rows;
+    if (!PyArg_ParseTuple(args, "O&LO&O&", as_floats, &values, &rows, as_floats, &mean, as_float32,
+                          &owed)) {
+        return NULL;
+    }
+    if (mean.dtype != values.dtype) return fail("the mean must have the values' dtype");
+    if (!has_rows(&values, rows, mean.length) || owed.length != mean.length) {
+        return fail(WRONG_LENGTH);
+    }
+    WITHOUT_GIL(sg_average(values.data, values.dtype, rows, mean.length, mean.data, owed.data));
+    return done(NULL);
+}
+
+FUNCTION(pool_norms) {
+    sg_tensor norms, pooled;
+    long long rows;
+    if (!PyArg_ParseTuple(args, "O&LO&", as_float32, &norms, &rows, as_float32, &pooled)) {
+        return NULL;
+    }
+    if (!has_rows(&norms, rows, pooled.length)) return fail(WRONG_LENGTH);
+    WITHOUT_GIL(sg_pool_norms(norms.data, rows, pooled.length, pooled.data));
+    return done(NULL);
+}
+
+// The codec. `sizes` has a word for each rank.
+
+FUNCTION(coded_sizes) {
+    sg_tensor table, sizes;
+    if (!PyArg_ParseTuple(args, "O&O&", as_table, &table, as_int64, &sizes)) return NULL;
+    int64_t count;
+    sg_error error =
+        sg_coded_sizes(&(sg_plan){table.data, table.length, sizes.length}, sizes.data, &count);
+    return error ? fail(error) : PyLong_FromLongLong(count);
+}
+
+FUNCTION(encode) {
+    sg_tensor table, positions, message;
+    long long owner;
+    if (!PyArg_ParseTuple(args, "O&LO&O&", as_table, &table, &owner, as_int64, &positions, as_bytes,
+                          &message)) {
+        return NULL;
+    }
+    sg_error error;
+    WITHOUT_GIL(error = sg_encode(table.data, table.length, owner, positions.data, positions.length,
+                                  message.data, message.length));
+    return done(error);
+}
+
+FUNCTION(decode) {
+    sg_tensor table, sizes, messages, positions;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", as_table, &table, as_int64, &sizes, as_bytes, &messages,
+                          as_int64, &positions)) {
+        return NULL;
+    }
+    sg_plan plan = {table.data, table.length, sizes.length};
+    sg_error error;
+    WITHOUT_GIL(error = sg_decode(&plan, messages.data, messages.length, positions.data,
+                                  positions.length, sizes.data));
+    return done(error);
+}
+
+// Partitioning.
+
+// With no room for the plan, it only gives the sizes that it needs.
+FUNCTION(plan_deft) {
+    sg_tensor sizes, norms, owners, table = {0}, scratch = {0};
+    long long k;
+    if (!PyArg_ParseTuple(args, "O&O&O&L|O&O&", as_int64, &sizes, as_float32, &norms, as_int64,
+                          &owners, &k, as_table, &table, as_int64, &scratch)) {
+        return NULL;
+    }
+    if (norms.length != sizes.length) return fail("expected one norm for each layer");
+    sg_deft_input input = {sizes.data, norms.data, sizes.length, owners.data, owners.length, k};
+    int64_t count, words;
+    sg_error error = sg_deft_sizes(&input, &count, &words);
+    if (error) return fail(error);
+    if (table.data) {
+        if (table.length < count || scratch.length < words) return fail(WRONG_LENGTH);
+        WITHOUT_GIL(count = sg_plan_deft(&input, table.data, scratch.data));
+    }
+    return Py_BuildValue("LL", (long long)count, (long long)words);
+}
+
+FUNCTION(balance_blocks) {
+    sg_tensor loads, edges;
+    if (!PyArg_ParseTuple(args, "O&O&", as_int64, &loads, as_int64, &edges)) return NULL;
+    return done(sg_balance_blocks(loads.data, loads.length, edges.length - 1, edges.data));
+}
+
+#define ENTRY(name) {#name, py_##name, METH_VARARGS, NULL}
+
+static PyMethodDef functions[] = {
+    ENTRY(isa),
+    ENTRY(supported_isa),
+    ENTRY(use_isa),
+    ENTRY(bind),
+    ENTRY(measure),
+    ENTRY(accumulate),
+    ENTRY(release),
+    ENTRY(select_sizes),
+    ENTRY(select),
+    ENTRY(count_reaching),
+    ENTRY(read),
+    ENTRY(take),
+    ENTRY(write),
+    ENTRY(add),
+    ENTRY(deliver),
+    ENTRY(merge),
+    ENTRY(average),
+    ENTRY(pool_norms),
+    ENTRY(coded_sizes),
+    ENTRY(encode),
+    ENTRY(decode),
+    ENTRY(plan_deft),
+    ENTRY(balance_blocks),
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "sparsegrad._core", .m_size = -1,
+                                 .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__core(void) { return PyModule_Create(&definition); }
