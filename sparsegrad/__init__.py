@@ -1,0 +1,24 @@
+"""Sparse gradients for DistributedDataParallel: `state = sparsegrad.register(ddp, optimizer)`."""
+
+from sparsegrad.hook import HookState, hook, register
+from sparsegrad.methods import DEFT, CLTk, ExDyna, Method, SparDL, Threshold, TopK
+from sparsegrad.ops import topk
+from sparsegrad.ops.interface import Segment, Sparse
+from sparsegrad.step import Step
+
+__all__ = [
+    "DEFT",
+    "CLTk",
+    "ExDyna",
+    "HookState",
+    "Method",
+    "Segment",
+    "SparDL",
+    "Sparse",
+    "Step",
+    "Threshold",
+    "TopK",
+    "hook",
+    "register",
+    "topk",
+]

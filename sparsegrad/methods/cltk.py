@@ -1,0 +1,13 @@
+"""CLT-k, the cyclic local top-k baseline."""
+
+from sparsegrad.methods.base import Method
+from sparsegrad.ops.interface import Segment, Sparse
+from sparsegrad.step import Step
+
+
+class CLTk(Method):
+    """One rank, in rotation, takes its top k for everyone."""
+
+    def reduce(self, step: Step) -> Sparse:
+        segments = [Segment(0, step.entries, step.k, owner=step.owners[0])]
+        return step.average(step.share(segments, step.select(segments)))

@@ -1,0 +1,98 @@
+"""ExDyna (Yoon and Oh, arXiv:2402.13781)."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparsegrad import checks
+from sparsegrad.methods.base import Method
+from sparsegrad.ops import plan
+from sparsegrad.ops.interface import Segment, Sparse
+from sparsegrad.step import Step
+
+BLOCK_MULTIPLE = 32
+
+# Multiples of the predicted threshold: under 1% apart near it, up to 16-fold either way, and zero.
+LADDER = [0.0] + [2 ** (rung**3 / 1024) for rung in range(-16, 17)]
+
+# The threshold is kept as a multiple of the values' root mean square, so it follows their scale.
+FIRST_RATIO = 2.5
+LEAST_RATIO = 2**-8  # where most values are zero, the threshold must not sink beyond recall
+
+# A block's load is a moving average of its selections, in fixed point so that all ranks agree.
+LOAD_UNIT = 1024
+LOAD_MEMORY = 4  # steps
+
+# How far beyond its expected share of k a partition looks for candidates.
+HEADROOM = 2
+
+
+@dataclass(frozen=True)
+class ExDyna(Method):
+    """Each rank takes what reaches one shared threshold in its own run of `blocks` blocks."""
+
+    blocks: int = 1024
+
+    def __post_init__(self) -> None:
+        checks.whole_number("blocks", self.blocks, least=1)
+
+    def reduce(self, step: Step) -> Sparse:
+        block_length = BLOCK_MULTIPLE * math.ceil(step.entries / (self.blocks * BLOCK_MULTIPLE))
+        edges = (
+            torch.arange(self.blocks + 1, device="cpu").mul_(block_length).clamp_(max=step.entries)
+        )
+        partitions = _allocate(step, edges)
+
+        candidates = step.select(partitions)
+        values = step.residual.read(candidates)
+        quotas = _scale_threshold(step, values)
+        chosen = candidates[step.ops.topk(values, quotas[step.rank])]
+        partitions = [part._replace(quota=quotas[part.owner]) for part in partitions]
+        positions = step.share(partitions, chosen)
+
+        loads = LOAD_UNIT * torch.searchsorted(positions, edges.to(positions.device)).diff().cpu()
+        earlier = step.memory.get("loads", loads)
+        step.memory["loads"] = earlier + (loads - earlier) // LOAD_MEMORY
+        return step.average(positions)
+
+
+def _allocate(step: Step, edges: Tensor) -> list[Segment]:
+    """Partitions of equal recent load. Their quotas are the most that each may put forward."""
+    known = step.memory.get("loads")
+    loads = edges.diff() if known is None else known
+    cuts = plan.balance_blocks(loads, len(step.owners))
+    starts = edges[cuts].tolist()
+    load_before = torch.cat([loads.new_zeros(1), loads.cumsum(0)])[cuts].tolist()
+
+    unlimited, limited = [], []
+    for i, owner in enumerate(step.owners):
+        length = starts[i + 1] - starts[i]
+        load = max(load_before[i + 1] - load_before[i], load_before[-1] // len(step.owners))
+        expected = step.k * load // max(1, load_before[-1]) + 1
+        unlimited.append(Segment(starts[i], length, min(length, step.k), owner))
+        limited.append(Segment(starts[i], length, min(length, step.k, HEADROOM * expected), owner))
+    enough = sum(part.quota for part in limited) >= step.k
+    return limited if known is not None and enough else unlimited
+
+
+def _scale_threshold(step: Step, values: Tensor) -> list[int]:
+    """Finds the threshold that k of all ranks' candidates reach. Returns each rank's share."""
+    rms = float(step.layer_norms.double().norm()) / math.sqrt(step.entries)
+    ratio = step.memory.get("threshold_ratio", FIRST_RATIO)
+    rungs = torch.tensor([ratio * rms * x for x in LADDER], dtype=torch.float32, device="cpu")
+    counts = step.exchange.all_gather(step.ops.count_reaching(values, rungs)).view(step.ranks, -1)
+
+    rung = int((counts.sum(0) >= step.k).sum()) - 1  # the highest that k reach
+    if rms > 0:
+        step.memory["threshold_ratio"] = max(LEAST_RATIO, ratio * LADDER[max(1, rung)])
+
+    # The threshold lies between this rung and the next. All above it are taken, and the rest of k
+    # is shared in proportion to what the ranks have between the two.
+    above = counts[:, rung + 1].tolist() if rung + 1 < len(LADDER) else [0] * step.ranks
+    between = [reach - sure for reach, sure in zip(counts[:, rung].tolist(), above, strict=True)]
+    rest, undecided = step.k - sum(above), sum(between)
+    dealt = [rest * upto // undecided for upto in itertools.accumulate(between, initial=0)]
+    return [sure + dealt[rank + 1] - dealt[rank] for rank, sure in enumerate(above)]

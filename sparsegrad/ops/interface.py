@@ -1,0 +1,98 @@
+"""The few buffer operations that methods are written on. Each back end is a module of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+GRADIENT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Segment(NamedTuple):
+    """Rank `owner` chooses `quota` of the positions [start, start + length).
+
+    Operations take many at once: an int64 table on the CPU, with a row for each.
+    """
+
+    start: int
+    length: int
+    quota: int
+    owner: int
+
+
+START, LENGTH, QUOTA, OWNER = range(4)
+
+
+def as_table(segments: Sequence[Segment] | Tensor) -> Tensor:
+    return torch.as_tensor(segments, dtype=torch.int64, device="cpu").view(-1, 4)
+
+
+class Sparse(NamedTuple):
+    """A sparse vector: int64 positions that ascend strictly, and a value for each."""
+
+    positions: Tensor
+    values: Tensor
+
+
+class Model(Protocol):
+    """One run of positions over pieces of the residual and of DDP's buckets."""
+
+    def measure(self) -> Tensor:
+        """For each piece, the sums of r*r, r*g and g*g: float64, on the CPU. Changes nothing."""
+
+    def accumulate(self, factor: float) -> None:
+        """residual += factor * gradient, and gradient = 0."""
+
+    def release(self, scale: float) -> None:
+        """gradient = scale * residual. The residual keeps what the gradient cannot hold."""
+
+    def select(self, segments: Tensor, owner: int, factor: float | None = None) -> Tensor:
+        """The residual's exact top-k in each of the owner's segments, as ascending positions.
+
+        With a `factor`, it does the work of `accumulate` first, in the same pass if it can.
+        """
+
+    def count_reaching(self, thresholds: Tensor) -> Tensor:
+        """How many of the residual's magnitudes reach each float32 threshold."""
+
+    def read(self, positions: Tensor) -> Tensor:
+        """The residual's values."""
+
+    def take(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """The residual's values in `dtype`. It keeps only what that rounds off."""
+
+    def write(self, positions: Tensor, values: Tensor) -> None:
+        """residual[positions] = values."""
+
+    def add(self, positions: Tensor, values: Tensor) -> None:
+        """residual[positions] += values."""
+
+    def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
+        """gradient[positions] = scale * values. The residual gains what does not fit."""
+
+
+class Ops(Protocol):
+    def bind(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
+        """`places` has a row for each piece: length, residual offset, bucket, bucket offset."""
+
+    def topk(self, values: Tensor, k: int) -> Tensor:
+        """Ascending positions of a vector's k largest magnitudes; ties go to the lower one."""
+
+    def count_reaching(self, values: Tensor, thresholds: Tensor) -> Tensor:
+        """How many of a vector's magnitudes reach each float32 threshold."""
+
+    def union(self, a: Tensor, b: Tensor) -> Tensor:
+        """The positions in either of two ascending lists."""
+
+    def merge(self, a: Sparse, b: Sparse) -> Sparse:
+        """The sum of two sparse vectors, in float32."""
+
+    def average(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of a matrix's rows in its dtype, and what that rounding takes from their sum."""
+
+    def encode(self, segments: Tensor, owner: int, positions: Tensor, size: int) -> Tensor:
+        """The owner's positions as `size` bytes, which is its entry in `plan.coded_sizes`."""
+
+    def decode(self, segments: Tensor, ranks: int, messages: Tensor) -> Tensor:
+        """The positions of every segment in turn, from all ranks' messages laid end to end."""

@@ -1,0 +1,49 @@
+"""The planning that every rank repeats on small CPU tensors, whatever the model's device.
+
+It is in C so that it gives the same bits on every CPU: ranks that planned differently would send
+messages of unexpected sizes.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparsegrad import _core
+from sparsegrad.ops.cpu import empty, raw
+
+
+def even_shares(total: int, parts: int) -> list[int]:
+    share, extra = divmod(total, parts)
+    return [share + 1] * extra + [share] * (parts - extra)
+
+
+def pool_norms(norms: Tensor) -> Tensor:
+    """Each column's root mean square; negative where all its rows are, which means unused."""
+    rows, columns = norms.shape
+    pooled = empty(columns, dtype=torch.float32)
+    _core.pool_norms(raw(norms.contiguous()), rows, raw(pooled))
+    return pooled
+
+
+def deft(sizes: Tensor, norms: Tensor, k: int, owners: Sequence[int]) -> Tensor:
+    """DEFT's table of segments for layers of these sizes and norms, with a bin for each owner."""
+    problem = raw(sizes), raw(norms), raw(torch.tensor(owners, device="cpu")), k
+    most, scratch_words = _core.plan_deft(*problem)
+    segments = empty(most, 4)
+    count, _ = _core.plan_deft(*problem, raw(segments), raw(empty(scratch_words)))
+    return segments[:count]
+
+
+def balance_blocks(loads: Tensor, parts: int) -> Tensor:
+    """The `parts + 1` edges that cut a row of blocks into runs of near-equal load."""
+    edges = empty(parts + 1)
+    _core.balance_blocks(raw(loads), raw(edges))
+    return edges
+
+
+def coded_sizes(segments: Tensor, ranks: int) -> list[int]:
+    """The bytes that each rank's positions take on the wire."""
+    sizes = empty(ranks)
+    _core.coded_sizes(raw(segments), raw(sizes))
+    return sizes.tolist()

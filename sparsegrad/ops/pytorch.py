@@ -1,0 +1,210 @@
+"""The operations of `interface.py` in plain PyTorch.
+
+This is the path for devices without kernels, and the reference that the kernels are tested against.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from sparsegrad.ops import plan
+from sparsegrad.ops.interface import Segment, Sparse
+
+
+def _narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Saturates: what `dtype` cannot hold stays owed instead of becoming infinite."""
+    largest = torch.finfo(dtype).max
+    return values.clamp(-largest, largest).to(dtype)
+
+
+def _hand_over(values: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`scale * values` as nearly as `dtype` can hold it, and the part of `values` left over."""
+    wanted = values.float() * scale
+    held = _narrow(wanted, dtype)
+    return held, torch.where(held == wanted, 0, values.float() - held.float() / scale)
+
+
+class Model:
+    def __init__(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> None:
+        rows = places.tolist()
+        self._residual = residual
+        self._pieces = [
+            (residual[offset : offset + length], buckets[bucket][at : at + length])
+            for length, offset, bucket, at in rows
+        ]
+        self._edges = [0, *itertools.accumulate(length for length, *_ in rows)]
+        self._edge_tensor = torch.tensor(self._edges, device=residual.device)
+        self._shifts = places[:, 1].to(residual.device) - self._edge_tensor[:-1]
+
+    def _in_residual(self, positions: Tensor) -> Tensor:
+        pieces = torch.searchsorted(self._edge_tensor, positions, right=True) - 1
+        return positions + self._shifts[pieces]
+
+    def _gathered(self) -> Tensor:
+        return torch.cat([self._residual[:0], *(r for r, _ in self._pieces)])
+
+    def measure(self) -> Tensor:
+        moments = self._residual.new_empty(len(self._pieces), 3, dtype=torch.float64)
+        for row, (residual, gradient) in zip(moments, self._pieces, strict=True):
+            r, g = residual.double(), gradient.double()
+            row.copy_(torch.stack([r @ r, r @ g, g @ g]))
+        return moments.cpu()
+
+    def accumulate(self, factor: float) -> None:
+        for residual, gradient in self._pieces:
+            residual += gradient.float() * factor
+            gradient.zero_()
+
+    def release(self, scale: float) -> None:
+        for residual, gradient in self._pieces:
+            gradient[:], residual[:] = _hand_over(residual, scale, gradient.dtype)
+
+    def select(self, segments: Tensor, owner: int, factor: float | None = None) -> Tensor:
+        if factor is not None:
+            self.accumulate(factor)
+        values = self._gathered()
+        chosen = [
+            start + topk(values[start : start + length], quota)
+            for start, length, quota, _ in _owned(segments, owner)
+        ]
+        return torch.cat([self._edge_tensor[:0], *chosen])
+
+    def count_reaching(self, thresholds: Tensor) -> Tensor:
+        return count_reaching(self._gathered(), thresholds)
+
+    def read(self, positions: Tensor) -> Tensor:
+        return self._residual[self._in_residual(positions)]
+
+    def take(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        values = _narrow(self.read(positions), dtype)
+        self.add(positions, -values)
+        return values
+
+    def write(self, positions: Tensor, values: Tensor) -> None:
+        self._residual[self._in_residual(positions)] = values.float()
+
+    def add(self, positions: Tensor, values: Tensor) -> None:
+        self._residual[self._in_residual(positions)] += values.float()
+
+    def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
+        runs = itertools.pairwise(torch.searchsorted(positions, self._edge_tensor).tolist())
+        for (residual, gradient), start, run in zip(self._pieces, self._edges, runs, strict=False):
+            at = positions[slice(*run)] - start
+            gradient[at], rest = _hand_over(values[slice(*run)], scale, gradient.dtype)
+            residual[at] += rest
+
+
+def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
+    return Model(residual, buckets, places)
+
+
+def _owned(segments: Tensor, owner: int) -> Iterator[Segment]:
+    return (row for row in map(Segment._make, segments.tolist()) if row.owner == owner)
+
+
+def _keys(values: Tensor) -> Tensor:
+    """Magnitudes as integers, which order NaN and denormals alike on every device."""
+    if values.dtype == torch.float64:
+        return values.view(torch.int64) & (2**63 - 1)
+    return values.float().view(torch.int32) & (2**31 - 1)
+
+
+def topk(values: Tensor, k: int) -> Tensor:
+    if k == 0:
+        return values.new_empty(0, dtype=torch.int64)
+    keys = _keys(values)
+    last = keys.topk(k, sorted=False).values.min()
+    above, ties = keys > last, keys == last
+    return (above | (ties & (ties.cumsum(0) <= k - above.sum()))).nonzero().view(-1)
+
+
+def count_reaching(values: Tensor, thresholds: Tensor) -> Tensor:
+    keys = _keys(values)
+    return torch.stack([(keys >= floor).sum() for floor in _keys(thresholds).tolist()]).cpu()
+
+
+def union(a: Tensor, b: Tensor) -> Tensor:
+    positions: Tensor = torch.cat([a, b]).unique()
+    return positions
+
+
+def merge(a: Sparse, b: Sparse) -> Sparse:
+    positions = union(a.positions, b.positions)
+    sums = torch.zeros_like(positions, dtype=torch.float32)
+    for term in (a, b):
+        sums[torch.searchsorted(positions, term.positions)] += term.values.float()
+    return Sparse(positions, sums)
+
+
+def average(rows: Tensor) -> tuple[Tensor, Tensor]:
+    total = torch.zeros_like(rows[0], dtype=torch.float32)
+    for row in rows:  # in rank order, which `sum` does not promise
+        total += row
+    exact = total / len(rows)
+    mean = _narrow(exact, rows.dtype)
+    return mean, (exact - mean) * len(rows)
+
+
+# The Elias-Fano code of csrc/codec.c.
+
+
+def _fields(segment: Segment) -> tuple[int, int, int]:
+    """The low bits of a position, and the bytes of the low and of the high field."""
+    quota, skipped = segment.quota, segment.length - segment.quota
+    if quota == 0 or skipped == 0:
+        return 0, 0, 0
+    low_bits = (skipped // (2 * quota + 1)).bit_length()
+    return low_bits, (quota * low_bits + 7) // 8, (quota + (skipped >> low_bits) + 7) // 8
+
+
+def _to_bits(numbers: Tensor, width: int) -> Tensor:
+    return (numbers[:, None] >> torch.arange(width, device=numbers.device) & 1).view(-1)
+
+
+def _from_bits(bits: Tensor, count: int, width: int) -> Tensor:
+    return (bits.view(count, width) << torch.arange(width, device=bits.device)).sum(1)
+
+
+def encode(segments: Tensor, owner: int, positions: Tensor, size: int) -> Tensor:
+    bits = positions.new_zeros(8 * size, dtype=torch.uint8)
+    field = bits
+    for segment in _owned(segments, owner):
+        own, positions = positions[: segment.quota], positions[segment.quota :]
+        low_bits, low_bytes, high_bytes = _fields(segment)
+        if high_bytes:
+            order = torch.arange(segment.quota, device=own.device)
+            skipped = own - segment.start - order
+            field[: segment.quota * low_bits] = _to_bits(skipped, low_bits)
+            field[8 * low_bytes + (skipped >> low_bits) + order] = 1
+            field = field[8 * (low_bytes + high_bytes) :]
+    return _from_bits(bits, size, 8).to(torch.uint8)
+
+
+def _decode_segment(segment: Segment, code: Tensor) -> Tensor:
+    low_bits, low_bytes, high_bytes = _fields(segment)
+    order = torch.arange(segment.quota, device=code.device)
+    if not high_bytes:
+        return segment.start + order
+    bits = _to_bits(code, 8)
+    ones = bits[8 * low_bytes :].nonzero().view(-1)
+    if len(ones) == segment.quota:
+        low = _from_bits(bits[: segment.quota * low_bits], segment.quota, low_bits)
+        offsets = ((ones - order) << low_bits | low) + order
+        if (offsets.diff() > 0).all() and offsets[-1] < segment.length:
+            return segment.start + offsets
+    raise ValueError("damaged message: its positions do not fit their segment")
+
+
+def decode(segments: Tensor, ranks: int, messages: Tensor) -> Tensor:
+    sizes = plan.coded_sizes(segments, ranks)
+    if len(messages) != sum(sizes):
+        raise ValueError("damaged message: it has the wrong length")
+    cursors = [0, *itertools.accumulate(sizes)]
+    positions = [messages.new_empty(0, dtype=torch.int64)]
+    for segment in map(Segment._make, segments.tolist()):
+        start = cursors[segment.owner]
+        cursors[segment.owner] += sum(_fields(segment)[1:])
+        positions.append(_decode_segment(segment, messages[start : cursors[segment.owner]]))
+    return torch.cat(positions)

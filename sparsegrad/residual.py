@@ -1,0 +1,28 @@
+"""What a rank still owes for each parameter."""
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+class Residual:
+    """One float32 vector with a slice for each layer, in an order that DDP's regrouping leaves be.
+
+    Like a bucket's, a slice is in its parameter's memory order, such as channels-last.
+    """
+
+    def __init__(self, layers: Mapping[str, Tensor], device: torch.device) -> None:
+        self.layers = dict(layers)
+        self.index = {id(parameter): i for i, parameter in enumerate(layers.values())}
+        self.offsets = list(itertools.accumulate((p.numel() for p in layers.values()), initial=0))
+        self.flat = torch.zeros(self.offsets[-1], dtype=torch.float32, device=device)
+
+    def of(self, parameter: Tensor) -> Tensor:
+        """A view in the parameter's shape."""
+        strides = torch.empty_like(parameter, device="meta").stride()
+        if strides != parameter.stride():  # it has gaps or overlaps, and DDP then goes row by row
+            strides = torch.empty(parameter.shape, device="meta").stride()
+        offset = self.offsets[self.index[id(parameter)]]
+        return self.flat.as_strided(parameter.shape, strides, offset)

@@ -1,0 +1,108 @@
+"""One sparse step, as a method sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsegrad.exchange import Exchange
+from sparsegrad.layout import Layout
+from sparsegrad.ops import plan
+from sparsegrad.ops.interface import QUOTA, Model, Ops, Segment, Sparse, as_table
+
+
+class DenseIsCheaper(Exception):
+    """Raised on all ranks alike to make the step dense. A method lets it pass."""
+
+
+@dataclass(eq=False)
+class Step:
+    """The parameters that some rank used, as one vector of `entries` positions.
+
+    On each rank its values are residual + gradient. Everything else here is the same on all ranks.
+    """
+
+    number: int  # of steps taken before this one
+    k: int
+    layer_sizes: Tensor
+    layer_norms: Tensor  # the root mean square over the ranks
+    owners: list[int]  # the ranks that have fresh gradients, in an order that rotates each step
+    wire_dtype: torch.dtype
+    memory: dict[str, Any]  # numbers and CPU tensors that the method keeps between steps
+    exchange: Exchange
+    _layout: Layout
+    _gradient_factor: float | None  # until the gradient has been added to the residual
+    _bytes_planned: int = 0
+
+    @property
+    def rank(self) -> int:
+        return self.exchange.rank
+
+    @property
+    def ranks(self) -> int:
+        return self.exchange.ranks
+
+    @property
+    def entries(self) -> int:
+        return self._layout.entries
+
+    @property
+    def ops(self) -> Ops:
+        return self._layout.ops
+
+    @property
+    def residual(self) -> Model:
+        """Direct access to this rank's values."""
+        if self._gradient_factor is not None:
+            self._layout.model.accumulate(self._gradient_factor)
+            self._gradient_factor = None
+        return self._layout.model
+
+    def select(self, segments: Sequence[Segment] | Tensor) -> Tensor:
+        """The positions of the `quota` largest magnitudes in each segment that this rank owns."""
+        # The gradient is added late, so that the first selection can share that pass.
+        positions = self._layout.model.select(as_table(segments), self.rank, self._gradient_factor)
+        self._gradient_factor = None
+        return positions
+
+    def share(self, segments: Sequence[Segment] | Tensor, positions: Tensor) -> Tensor:
+        """Tells all ranks the positions chosen here. Returns those of every segment, in turn."""
+        table = as_table(segments)
+        sizes = plan.coded_sizes(table, self.ranks)
+        most_values = min(self.entries, int(table[:, QUOTA].sum()))
+        self.plan_to_send((self.ranks - 1) * sum(sizes), and_later=self._value_bytes(most_values))
+        message = self.ops.encode(table, self.rank, positions, sizes[self.rank])
+        return self.ops.decode(table, self.ranks, self.exchange.all_gather(message, sizes))
+
+    def average(self, positions: Tensor) -> Sparse:
+        """Takes every rank's values at the same ascending positions, and returns their mean."""
+        self.plan_to_send(self._value_bytes(len(positions)))
+        slices = plan.even_shares(len(positions), self.ranks)
+        first, count = sum(slices[: self.rank]), slices[self.rank]
+        values = self.residual.take(positions, self.wire_dtype)
+        rows = self.exchange.all_to_all(values, slices, [count] * self.ranks)
+        mean, rounded_off = self.ops.average(rows.view(self.ranks, count))
+        self.residual.add(positions[first : first + count], rounded_off)
+        return Sparse(positions, self.exchange.all_gather(mean, slices))
+
+    def stripe(self, blocks: int) -> list[int]:
+        """Renumbers the positions as `blocks` blocks that each have a slice of every layer.
+
+        Returns the blocks' lengths. Positions from before, and the layers' order, no longer apply.
+        """
+        self._layout = self._layout.striped(blocks)
+        return plan.even_shares(self.entries, blocks)
+
+    def plan_to_send(self, size: int, and_later: int = 0) -> None:
+        """Announces bytes that the ranks will send between them, before any value has moved.
+
+        Makes the step dense if all-reduce would send less.
+        """
+        self._bytes_planned += size
+        if self._bytes_planned + and_later > 2 * (self.ranks - 1) * self._layout.bucket_bytes:
+            raise DenseIsCheaper
+
+    def _value_bytes(self, count: int) -> int:
+        return 2 * (self.ranks - 1) * count * self.wire_dtype.itemsize
