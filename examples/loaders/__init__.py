@@ -1,0 +1,1 @@
+"""The example data sets, one a file."""

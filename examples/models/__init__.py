@@ -1,0 +1,1 @@
+"""The example models, one a file."""
