@@ -44,7 +44,7 @@ class Averager:
         dense_bytes = layout.bucket_bytes + sum(map(stored_bytes, gradients.always_dense))
 
         factor, agreement = self._measure_and_agree(gradients)
-        agreement_bytes = exchange.bytes_sent
+        exchange.agreement_bytes = exchange.bytes_sent
         self.density = agreement.leader.density
         selected: int | None = 0
         if agreement.finite:
@@ -62,7 +62,7 @@ class Averager:
                 entries=layout.entries if agreement.finite else 0,
                 selected=layout.entries if selected is None else selected,
                 bytes_sent=exchange.bytes_sent,
-                agreement_bytes=agreement_bytes,
+                agreement_bytes=exchange.agreement_bytes,
                 dense_bytes=all_reduce_bytes(dense_bytes, exchange.ranks),
                 rounds=exchange.rounds,
                 selection_seconds=time.perf_counter() - started - exchange.seconds,

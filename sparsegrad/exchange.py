@@ -26,6 +26,7 @@ class Exchange(ABC):
 
     def reset_counts(self) -> None:
         self.bytes_sent = 0
+        self.agreement_bytes = 0  # callers say which those are
         self.rounds = 0
         self.seconds = 0.0
 

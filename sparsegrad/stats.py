@@ -13,7 +13,7 @@ class Counts:
     entries: int = 0  # that could have been selected
     selected: int = 0
     bytes_sent: int = 0
-    agreement_bytes: int = 0  # the part of `bytes_sent` that carried flags and norms
+    agreement_bytes: int = 0  # the part of `bytes_sent` that carried flags, norms and counts
     dense_bytes: int = 0  # what a ring all-reduce would have sent
     rounds: int = 0
     selection_seconds: float = 0.0  # all of the hook's own work

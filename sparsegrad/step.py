@@ -87,6 +87,13 @@ class Step:
         self.residual.add(positions[first : first + count], rounded_off)
         return Sparse(positions, self.exchange.all_gather(mean, slices))
 
+    def agree(self, numbers: Tensor) -> Tensor:
+        """Every rank's vector of a few numbers, such as counts, as the rows of a matrix."""
+        before = self.exchange.bytes_sent
+        rows = self.exchange.all_gather(numbers).view(self.ranks, -1)
+        self.exchange.agreement_bytes += self.exchange.bytes_sent - before
+        return rows
+
     def stripe(self, blocks: int) -> list[int]:
         """Renumbers the positions as `blocks` blocks that each have a slice of every layer.
 

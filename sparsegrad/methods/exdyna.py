@@ -83,7 +83,8 @@ def _scale_threshold(step: Step, values: Tensor) -> list[int]:
     rms = float(step.layer_norms.double().norm()) / math.sqrt(step.entries)
     ratio = step.memory.get("threshold_ratio", FIRST_RATIO)
     rungs = torch.tensor([ratio * rms * x for x in LADDER], dtype=torch.float32, device="cpu")
-    counts = step.exchange.all_gather(step.ops.count_reaching(values, rungs)).view(step.ranks, -1)
+    own_counts = step.ops.count_reaching(values, rungs)
+    counts = step.agree(own_counts.int() if step.k < 2**31 else own_counts)
 
     rung = int((counts.sum(0) >= step.k).sum()) - 1  # the highest that k reach
     if rms > 0:

@@ -25,5 +25,5 @@ class Threshold(Method):
     def reduce(self, step: Step) -> Sparse:
         value = self.value or 1 / (2 * math.sqrt(step.k))
         threshold = torch.tensor([value], dtype=torch.float32, device="cpu")
-        counts = step.exchange.all_gather(step.residual.count_reaching(threshold))
+        counts = step.agree(step.residual.count_reaching(threshold)).view(-1)
         return average_union(step, dict(enumerate(counts.tolist())))
