@@ -6,13 +6,21 @@ C_HEADERS := $(wildcard csrc/*.h csrc/simd/*.h csrc/simd/*.inc)
 C_TESTS := $(wildcard tests/c/*.c)
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2
 
-.PHONY: demo test bench lint
+.PHONY: demo test test-full test-huge bench lint
 
 demo: .venv/installed
 	$(TWO_RANKS) examples/demo.py
 
 test: .venv/installed
 	$(BIN)/pytest -q
+
+# Slower: frameworks, sanitizers, memory and packaging.
+test-full: .venv/installed-full
+	$(BIN)/pytest -q tests/full
+
+# Needs 16 GB of memory.
+test-huge: .venv/installed
+	$(BIN)/pytest -q tests/huge
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/topk.py
@@ -21,7 +29,7 @@ bench: .venv/installed
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 C_FLAGS = -std=c11 -Icsrc -isystem $(PYTHON_HEADERS) -DPy_LIMITED_API=0x030A0000
 
-lint: .venv/installed-lint
+lint: .venv/installed-full
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -34,6 +42,6 @@ lint: .venv/installed-lint
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[examples,test]"
 	touch $@
 
-.venv/installed-lint: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[lint]"
+.venv/installed-full: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[lightning,accelerate,transformers,lint]" build
 	touch $@

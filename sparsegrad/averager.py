@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsegrad.agreement import Agreement, Report, agree
 from sparsegrad.exchange import Exchange, all_reduce_bytes, stored_bytes
 from sparsegrad.layout import Layout
+from sparsegrad.ops.interface import Sparse
 from sparsegrad.settings import Settings
 from sparsegrad.stats import Counts, Stats
 from sparsegrad.step import DenseIsCheaper, Step
@@ -25,19 +26,19 @@ class Gradients(NamedTuple):
     layout: Layout  # a piece for each layer
     always_dense: Sequence[Tensor] = ()  # buckets that the kernels do not take
     used: Tensor | None = None  # a flag for each layer, if some may be unused
+    joined: bool = False  # this rank has run out of inputs, and its gradients are zeros
     loss_scale: float = 1.0
-    joined: bool = False
 
 
 class Averager:
     def __init__(self, exchange: Exchange, settings: Settings, density: float) -> None:
-        settings.method.check(exchange.ranks)
         self.exchange, self.settings, self.density = exchange, settings, density
         self.steps = 0  # not counting those with inf or NaN
         self.memory: dict[str, Any] = {}
         self.stats = Stats()
 
-    def average(self, gradients: Gradients) -> None:
+    def average(self, gradients: Gradients) -> Sparse | None:
+        """Returns what the method selected, or None if the step was dense or had inf or NaN."""
         exchange, layout = self.exchange, gradients.layout
         started = time.perf_counter()
         exchange.reset_counts()
@@ -46,21 +47,22 @@ class Averager:
         factor, agreement = self._measure_and_agree(gradients)
         exchange.agreement_bytes = exchange.bytes_sent
         self.density = agreement.leader.density
-        selected: int | None = 0
+        result = None
         if agreement.finite:
-            selected = self._deliver(gradients, factor, agreement)
+            result = self._deliver(gradients, factor, agreement)
             self.steps += 1
         else:  # GradScaler does not communicate: each rank must see the overflow for itself
             for bucket in (*layout.buckets, *gradients.always_dense):
                 bucket.mul_(math.nan)
 
+        entries = layout.entries if agreement.finite else 0
         self.stats.record(
             Counts(
                 steps=1,
-                dense_steps=int(selected is None),
+                dense_steps=int(agreement.finite and result is None),
                 nonfinite_steps=int(not agreement.finite),
-                entries=layout.entries if agreement.finite else 0,
-                selected=layout.entries if selected is None else selected,
+                entries=entries,
+                selected=entries if result is None else len(result.positions),
                 bytes_sent=exchange.bytes_sent,
                 agreement_bytes=exchange.agreement_bytes,
                 dense_bytes=all_reduce_bytes(dense_bytes, exchange.ranks),
@@ -69,6 +71,7 @@ class Averager:
                 exchange_seconds=exchange.seconds,
             )
         )
+        return result
 
     def _measure_and_agree(self, gradients: Gradients) -> tuple[float, Agreement]:
         """Changes nothing. Also gives the factor with which the gradient enters the residual."""
@@ -87,8 +90,7 @@ class Averager:
         report = Report(self.density, gradients.loss_scale, self.steps, finite, gradients.joined)
         return factor, agree(self.exchange, self.settings.description, report, norms.float())
 
-    def _deliver(self, gradients: Gradients, factor: float, agreement: Agreement) -> int | None:
-        """Returns the number of entries selected, or None after a dense step."""
+    def _deliver(self, gradients: Gradients, factor: float, agreement: Agreement) -> Sparse | None:
         step = self._begin_step(gradients, factor, agreement)
         # Scalers drift apart under Join, so the ranks work at one scale and convert afterwards.
         scale = agreement.leader.loss_scale
@@ -109,7 +111,7 @@ class Averager:
         _multiply(
             [*gradients.layout.buckets, *gradients.always_dense], gradients.loss_scale / scale
         )
-        return None if result is None else len(result.positions)
+        return result
 
     def _begin_step(self, gradients: Gradients, factor: float, agreement: Agreement) -> Step:
         layout, norms = gradients.layout, agreement.norms
@@ -135,7 +137,7 @@ class Averager:
 
 def _squared_norm(bucket: Tensor) -> float:
     values = bucket.coalesce().values() if bucket.is_sparse else bucket
-    return float(values.abs().double().square().sum())
+    return float(values.double().norm().square())
 
 
 def _multiply(buckets: Sequence[Tensor], factor: float) -> None:

@@ -99,6 +99,24 @@ class GroupExchange(Exchange):
         # Gloo cannot send pairwise from a GPU, and NCCL sends from nowhere else.
         self._device = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
 
+    def everyone_came(self, timeout: float) -> bool:
+        """A roll call through the group's store, which leaves the group sound if it fails.
+
+        Only rank 0 waits, and only it can get False: it is the one that scripts single out, both to
+        save alone by mistake and to be late for good reason.
+        """
+        store, key = dist.distributed_c10d._get_process_group_store(self._group), "sparsegrad/came"
+        if self.rank != 0:
+            store.add(key, 1)
+            return True
+        deadline = time.monotonic() + timeout
+        while store.add(key, 0) < self.ranks - 1:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        store.add(key, 1 - self.ranks)
+        return True
+
     def _inbox(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 

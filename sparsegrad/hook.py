@@ -1,40 +1,25 @@
-"""The communication hook. Only this file knows DDP.
+"""What a training script calls: `register`, and the state that it returns."""
 
-DDP hands over one bucket at a time, but the methods select over the whole model. So each bucket
-gets a pending future, and the step runs when the last parameter has arrived. Backward is over by
-then: nothing is left to overlap with, and no thread or callback can deadlock.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C._distributed_c10d import GradBucket
 from torch.amp.grad_scaler import GradScaler
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sparsegrad import checks, methods, ops, optim
+from sparsegrad import checkpoint, checks, methods, optim
 from sparsegrad.averager import Averager, Gradients
+from sparsegrad.buckets import Collector, supported
 from sparsegrad.exchange import GroupExchange
-from sparsegrad.layout import Layout
+from sparsegrad.guards import LoopGuard
 from sparsegrad.methods import Method
-from sparsegrad.ops.interface import GRADIENT_DTYPES
-from sparsegrad.residual import Residual
 from sparsegrad.settings import Settings
 from sparsegrad.stats import Stats
-
-# DDP replaces its buckets after the first backward, or the second with `static_graph`. Holding on
-# to them until then would double their memory.
-STEPS_BEFORE_BUCKETS_SETTLE = 2
-
-
-class _Arrival(NamedTuple):
-    buffer: Tensor
-    parameters: list[Tensor]
-    future: Future[Tensor]
 
 
 class HookState:
@@ -53,29 +38,22 @@ class HookState:
         wire_dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         density = checks.fraction("density", density)
-        optimizers = optim.unwrap(optimizer)
         settings = Settings(
-            methods.resolve(method), warmup_steps, local_clip, wire_dtype, bool(optimizers)
+            methods.resolve(method), warmup_steps, local_clip, wire_dtype, optim.is_given(optimizer)
         )
         if not isinstance(grad_scaler, GradScaler | None):
             raise TypeError(f"grad_scaler must be a GradScaler, got {type(grad_scaler).__name__}")
-        ddp = _supported(ddp)
-        layers, self._always_dense = _reduced_parameters(ddp)
-        parameters = [*layers.values(), *self._always_dense.values()]
-        self._device = _only_device(parameters)
+        ddp = supported(ddp)
+        settings.method.check(ddp.process_group.size())
 
-        self._averager = Averager(GroupExchange(ddp.process_group, self._device), settings, density)
-        self._averager.stats.dense_parameters = tuple(self._always_dense)
-        self._residual = Residual(layers, self._device)
-        self._scaler = grad_scaler
-        self._expected = self._missing = len(parameters)
-        self._arrivals: list[_Arrival] = []
-        self._settled: tuple[list[int], Layout] | None = None
-        self._sparse = False  # whether the last finite step was
-        self._used: set[int] | None = None
-        if ddp.find_unused_parameters or ddp.static_graph:
-            self._used = _track_use(self._residual)
-        optim.damp(optimizers, list(layers.values()), lambda: self._sparse)
+        self._collector = Collector(ddp)
+        self._residual = self._collector.residual
+        self._exchange = GroupExchange(ddp.process_group, self._collector.device)
+        self._averager = Averager(self._exchange, settings, density)
+        self._averager.stats.dense_parameters = tuple(self._collector.always_dense)
+        self._guard = LoopGuard(list(self._residual.layers.values()), grad_scaler)
+        self._follower = optim.Follower(self._residual.layers.values(), self._guard)
+        ddp.register_forward_pre_hook(self._guard)
 
     @property
     def density(self) -> float:
@@ -94,152 +72,78 @@ class HookState:
         """A copy of what this rank still owes for a parameter: float32, free of any loss scale."""
         if id(parameter) in self._residual.index:
             return self._residual.of(parameter).clone()
-        if any(parameter is dense for dense in self._always_dense.values()):
+        if any(parameter is dense for dense in self._collector.always_dense.values()):
             return torch.zeros_like(parameter, dtype=torch.float32)
         raise ValueError("this tensor is not a parameter whose gradient the DDP model averages")
 
-    def _receive(self, bucket: GradBucket) -> Future[Tensor]:
-        if bucket.index() == 0:  # any others are from a backward that raised
-            self._arrivals, self._missing = [], self._expected
-        future: Future[Tensor] = Future(
-            devices=None if self._device.type == "cpu" else [self._device]
-        )
-        arrival = _Arrival(bucket.buffer(), bucket.parameters(), future)
-        self._arrivals.append(arrival)
-        self._missing -= len(arrival.parameters)
-        if self._missing == 0:  # `is_last` is never true in the first step of a static graph
-            self._finish()
-        elif self._missing < 0 or bucket.is_last():
-            raise RuntimeError(_CHANGED_PARAMETERS)
-        return future
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's state, which resumes bit for bit. It does not communicate."""
+        saved = self._saved(self._residual.flat, self._averager.memory)
+        return checkpoint.pack(saved, self._exchange.rank)
 
-    def _finish(self) -> None:
-        arrivals, self._arrivals = self._arrivals, []
-        joined = torch._C._current_graph_task_id() == -1  # Join calls us outside any backward
-        addresses = [0 if a.buffer.is_sparse else a.buffer.data_ptr() for a in arrivals]
-        if self._settled is None or self._settled[0] != addresses:
-            self._settled = addresses, self._lay_out(arrivals)
-        layout = self._settled[1]
-        if joined or self.stats.total.steps < STEPS_BEFORE_BUCKETS_SETTLE:
-            self._settled = None
+    def full_state_dict(self, timeout: float = 30) -> dict[str, Any]:
+        """One state for all ranks, which resumes at any world size and keeps all that is owed.
 
-        gradients = Gradients(
-            layout,
-            always_dense=[a.buffer for a in arrivals if not self._has_residual(a)],
-            used=self._take_used(),
-            loss_scale=self._scaler.get_scale() if self._scaler else 1.0,
-            joined=joined,
+        Every rank must call it. Rank 0 raises if the others have not within `timeout` seconds.
+        """
+        if not self._exchange.everyone_came(timeout):
+            raise RuntimeError(
+                "sparsegrad: full_state_dict() must be called on every rank, even if only one "
+                f"saves the result. Some had not called it after {timeout} s; if they are only "
+                "slow, pass a longer timeout."
+            )
+        mean = self._residual.flat / self._exchange.ranks
+        self._exchange.all_reduce([mean])
+        return checkpoint.pack(self._saved(mean, memory={}), rank=None)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` or `full_state_dict` gave. Call it on every rank.
+
+        A state that does not fit raises ValueError and changes nothing.
+        """
+        saved, averager = checkpoint.unpack(state, self._residual.layers), self._averager
+        for name, owed in self._residual.by_name(self._residual.flat).items():
+            owed.copy_(saved.residual[name].detach())
+        averager.steps, averager.density = saved.steps, saved.density
+        same_run = (saved.ranks, saved.method) == (
+            self._exchange.ranks,
+            averager.settings.method.describe(),
         )
-        self._averager.average(gradients)
+        averager.memory = saved.memory if same_run else {}
+        self._follower.restart(saved.damped)
+        self._guard.forget()
+
+    def _saved(self, residual: Tensor, memory: dict[str, Any]) -> checkpoint.Saved:
+        return checkpoint.Saved(
+            ranks=self._exchange.ranks,
+            method=self._averager.settings.method.describe(),
+            steps=self._averager.steps,
+            density=self.density,
+            damped=self._follower.damping,
+            residual=self._residual.by_name(residual),
+            memory=memory,
+        )
+
+    # DDP lists its hook's state among its attributes, so copying or pickling the model comes here.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HookState":
+        return self  # the copy of the model has no hook, and needs no residual
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (self.state_dict(),)
+
+    def _average(self, gradients: Gradients) -> None:
+        scale = self._guard.loss_scale()
+        result = self._averager.average(gradients._replace(loss_scale=scale))
         if not self.stats.last.nonfinite_steps:
-            self._sparse = not self.stats.last.dense_steps
-        for arrival in arrivals:
-            arrival.future.set_result(arrival.buffer)
-
-    def _has_residual(self, arrival: _Arrival) -> bool:
-        """A bucket has one dtype, and a sparse gradient has a bucket to itself."""
-        return id(arrival.parameters[0]) in self._residual.index
-
-    def _lay_out(self, arrivals: list[_Arrival]) -> Layout:
-        residual = self._residual
-        buckets: list[Tensor] = []
-        places: dict[int, tuple[int, int, int, int]] = {}
-        for arrival in filter(self._has_residual, arrivals):
-            offset = 0
-            for parameter in arrival.parameters:
-                if (layer := residual.index.get(id(parameter))) is None:
-                    raise RuntimeError(_CHANGED_PARAMETERS)
-                places[layer] = parameter.numel(), residual.offsets[layer], len(buckets), offset
-                offset += parameter.numel()
-            buckets.append(arrival.buffer)
-        if len(places) != len(residual.layers):
-            raise RuntimeError(_CHANGED_PARAMETERS)
-        rows = [places[layer] for layer in range(len(places))]
-        table = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 4)
-        return Layout(ops.for_device(self._device), residual.flat, buckets, table)
-
-    def _take_used(self) -> Tensor | None:
-        if self._used is None:
-            return None
-        flags = torch.zeros(len(self._residual.layers), dtype=torch.bool, device="cpu")
-        flags[list(self._used)] = True
-        self._used.clear()
-        return flags
-
-
-_CHANGED_PARAMETERS = (
-    "sparsegrad: the model's trainable parameters are not those that DDP was built with. "
-    "Freeze, unfreeze or replace parameters before wrapping the model in DDP."
-)
-
-
-def _supported(ddp: Any) -> Any:
-    ddp = getattr(ddp, "_orig_mod", ddp)  # torch.compile wraps the module that it is given
-    if not isinstance(ddp, DistributedDataParallel):
-        raise TypeError(
-            "sparsegrad needs a model wrapped in torch.nn.parallel.DistributedDataParallel, "
-            f"got {type(ddp).__name__}"
-        )
-    # Each of these can keep a bucket from arriving, and a pending future has no timeout.
-    refused = {
-        "skip_all_reduce_unused_params=True": ddp.skip_all_reduce_unused_params,
-        "the compiler's optimize_ddp='python_reducer'": ddp._use_python_reducer,
-        "delay_all_reduce_named_params for every parameter": ddp._delay_all_reduce_all_params,
-    }
-    for mode, is_on in refused.items():
-        if is_on:
-            raise ValueError(f"sparsegrad cannot work with {mode}")
-    if ddp._comm_hooks:
-        raise ValueError(
-            "this DDP model already has a communication hook, and it can have only one"
-        )
-    return ddp
-
-
-def _reduced_parameters(
-    ddp: DistributedDataParallel,
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """By name: the parameters that get a residual, and those that the kernels do not take."""
-    layers: dict[str, Tensor] = {}
-    always_dense: dict[str, Tensor] = {}
-    seen: set[int] = set()
-    for prefix, module in ddp.module.named_modules():
-        sparse_gradient = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        for short_name, parameter in module.named_parameters(recurse=False):
-            name = f"{prefix}.{short_name}"  # as DDP spells it: with a leading dot at the top level
-            if not parameter.requires_grad or name in ddp.parameters_to_ignore:
-                continue
-            if id(parameter) not in seen:  # tied weights count once
-                seen.add(id(parameter))
-                taken = parameter.dtype in GRADIENT_DTYPES and not sparse_gradient
-                (layers if taken else always_dense)[name.removeprefix(".")] = parameter
-    return layers, always_dense
-
-
-def _only_device(parameters: list[Tensor]) -> torch.device:
-    devices = {parameter.device for parameter in parameters}
-    if len(devices) != 1:
-        found = ", ".join(sorted(map(str, devices))) or "none"
-        raise ValueError(f"sparsegrad needs trainable parameters on one device, found {found}")
-    return devices.pop()
-
-
-def _track_use(residual: Residual) -> set[int]:
-    """A set that gains each layer when it gets a gradient. Asking DDP instead would deadlock."""
-    used: set[int] = set()
-
-    def note(parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            used.add(residual.index[id(parameter)])
-
-    for parameter in residual.layers.values():
-        parameter.register_post_accumulate_grad_hook(note)
-    return used
+            self._follower.damping = result is not None and self._averager.settings.has_optimizer
+        if result is not None and not gradients.joined and result.values.any():
+            self._guard.after_sparse_step(scale)
 
 
 def hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
     """For `ddp.register_comm_hook(state, sparsegrad.hook)`."""
-    return state._receive(bucket)
+    return state._collector.receive(bucket, state._average)
 
 
 def register(
@@ -278,5 +182,5 @@ def register(
         grad_scaler=grad_scaler,
         wire_dtype=wire_dtype,
     )
-    _supported(ddp).register_comm_hook(state, hook)
+    supported(ddp).register_comm_hook(state, hook)
     return state

@@ -21,8 +21,15 @@ class Residual:
 
     def of(self, parameter: Tensor) -> Tensor:
         """A view in the parameter's shape."""
+        return self._view(self.flat, parameter)
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Such views of any vector that is laid out like the residual."""
+        return {name: self._view(flat, parameter) for name, parameter in self.layers.items()}
+
+    def _view(self, flat: Tensor, parameter: Tensor) -> Tensor:
         strides = torch.empty_like(parameter, device="meta").stride()
         if strides != parameter.stride():  # it has gaps or overlaps, and DDP then goes row by row
             strides = torch.empty(parameter.shape, device="meta").stride()
         offset = self.offsets[self.index[id(parameter)]]
-        return self.flat.as_strided(parameter.shape, strides, offset)
+        return flat.as_strided(parameter.shape, strides, offset)

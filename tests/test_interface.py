@@ -34,7 +34,7 @@ def refuse_bad_options(group):
         with pytest.raises((TypeError, ValueError), match=message):
             sparsegrad.register(ddp, **{"optimizer": None, **options})
     state = sparsegrad.register(ddp, None)  # the refusals have left nothing behind
-    with pytest.raises(ValueError, match="already has a communication hook"):
+    with pytest.raises(RuntimeError, match="only be called once"):
         sparsegrad.register(ddp, None)
     with pytest.raises(ValueError, match="density must be in"):
         state.density = 2

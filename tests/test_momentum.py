@@ -9,6 +9,7 @@ from torch.optim import SGD
 
 import sparsegrad
 from sparsegrad import optim
+from sparsegrad.guards import LoopGuard
 from support.promises import SHAPES, layered
 from support.ranks import Weights, flat, wrap
 
@@ -108,14 +109,19 @@ def test_otherwise_the_optimizer_is_left_alone(pool, make, options):
     assert torch.equal(weights, replay(delivered, make.kind, **make.settings))
 
 
+def damping(weight):
+    follower = optim.Follower([weight], LoopGuard())
+    follower.damping = True
+    return follower
+
+
 class Rig:
     """One weight with a constant gradient, and a switch in place of the hook."""
 
     def __init__(self, kind=SGD):
         self.weight = torch.zeros(1, dtype=torch.float64)
         self.weight.grad = torch.ones_like(self.weight)
-        self.optimizer, self.sparse = kind([self.weight], **USERS), True
-        optim.damp([self.optimizer], [self.weight], lambda: self.sparse)
+        self.optimizer, self.follower = kind([self.weight], **USERS), damping(self.weight)
 
     def move(self):
         before = self.weight.item()
@@ -127,7 +133,7 @@ def test_the_step_size_is_the_users_across_changes_between_dense_and_sparse():
     rig = Rig()
     for _ in range(100):
         rig.move()
-    for rig.sparse in (True, False, False, True, True, False):
+    for rig.follower.damping in (True, False, False, True, True, False):
         assert rig.move() == pytest.approx(0.1 / (1 - 0.9))
 
 
@@ -164,16 +170,22 @@ def test_an_interrupt_inside_step_leaks_nothing(monkeypatch):
 def test_two_hooks_damp_a_group_once_and_leave_other_groups_alone():
     a, b, other = (torch.zeros(1) for _ in range(3))
     optimizer = SGD([{"params": [a, b]}, {"params": [other]}], **USERS)
-    for weight in (a, b):
-        optim.damp([optimizer], [weight], lambda: True)
+    _followers = damping(a), damping(b)
     a.grad = b.grad = other.grad = torch.ones(1)
     optimizer.step()
     assert flat([a, b, other]).tolist() == pytest.approx([-0.3, -0.3, -0.1])
+
+
+def test_an_optimizer_that_replaces_the_first_is_damped_too():
+    rig = Rig()
+    rig.move()
+    rig.optimizer = SGD([rig.weight], **USERS)
+    assert rig.move() == pytest.approx(0.3)
 
 
 def test_a_compiled_step_is_damped():
     rig = Rig()
     rig.optimizer.step = torch.compile(rig.optimizer.step, backend="aot_eager")
     assert [rig.move(), rig.move(), rig.move()] == pytest.approx([0.3, 0.3 * 1.7, 0.3 * 2.19])
-    rig.sparse = False
+    rig.follower.damping = False
     assert rig.move() == pytest.approx(0.9 * 0.3 * 2.19 + 0.1)

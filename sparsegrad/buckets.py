@@ -1,0 +1,174 @@
+"""From DDP's buckets to whole steps. Only this file knows how DDP works inside.
+
+DDP hands over one bucket at a time, but the methods select over the whole model. So each bucket
+gets a pending future, and the step runs when the last parameter has arrived. Backward is over by
+then: nothing is left to overlap with, and no thread or callback can deadlock.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from sparsegrad import ops
+from sparsegrad.averager import Gradients
+from sparsegrad.layout import Layout
+from sparsegrad.ops.interface import GRADIENT_DTYPES
+from sparsegrad.residual import Residual
+
+# DDP replaces its buckets after the first backward, or the second with `static_graph`. Holding on
+# to them until then would double their memory.
+STEPS_BEFORE_BUCKETS_SETTLE = 2
+
+
+class _Arrival(NamedTuple):
+    buffer: Tensor
+    parameters: list[Tensor]
+    future: Future[Tensor]
+
+
+class Collector:
+    """Gathers the buckets of each backward."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        layers, self.always_dense = _reduced_parameters(ddp)
+        self.parameters = [*layers.values(), *self.always_dense.values()]
+        self.device = _only_device(self.parameters)
+        self.residual = Residual(layers, self.device)
+        self._arrivals: list[_Arrival] = []
+        self._missing = len(self.parameters)
+        self._steps = 0
+        self._settled: tuple[list[int], Layout] | None = None
+        may_skip = ddp.find_unused_parameters or ddp.static_graph
+        self._used = _track_use(self.residual) if may_skip else None
+
+    def receive(self, bucket: GradBucket, average: Callable[[Gradients], None]) -> Future[Tensor]:
+        if bucket.index() == 0:  # any others are from a backward that raised
+            self._arrivals, self._missing = [], len(self.parameters)
+        future: Future[Tensor] = Future(
+            devices=None if self.device.type == "cpu" else [self.device]
+        )
+        arrival = _Arrival(bucket.buffer(), bucket.parameters(), future)
+        self._arrivals.append(arrival)
+        self._missing -= len(arrival.parameters)
+        if self._missing == 0:  # `is_last` is never true in the first step of a static graph
+            arrivals, self._arrivals = self._arrivals, []
+            average(self._gradients(arrivals))
+            for arrival in arrivals:
+                arrival.future.set_result(arrival.buffer)
+        elif self._missing < 0 or bucket.is_last():
+            raise RuntimeError(_CHANGED_PARAMETERS)
+        return future
+
+    def _gradients(self, arrivals: list[_Arrival]) -> Gradients:
+        joined = torch._C._current_graph_task_id() == -1  # Join calls us outside any backward
+        taken = list(filter(self._has_residual, arrivals))
+        addresses = [arrival.buffer.data_ptr() for arrival in taken]
+        if self._settled is None or self._settled[0] != addresses:
+            self._settled = addresses, self._lay_out(taken)
+        layout = self._settled[1]
+        self._steps += 1
+        if joined or self._steps <= STEPS_BEFORE_BUCKETS_SETTLE:
+            self._settled = None
+        always_dense = [arrival.buffer for arrival in arrivals if not self._has_residual(arrival)]
+        return Gradients(layout, always_dense, self._take_used(), joined)
+
+    def _has_residual(self, arrival: _Arrival) -> bool:
+        """A bucket has one dtype, and a sparse gradient has a bucket to itself."""
+        return id(arrival.parameters[0]) in self.residual.index
+
+    def _lay_out(self, arrivals: list[_Arrival]) -> Layout:
+        residual = self.residual
+        buckets: list[Tensor] = []
+        places: dict[int, tuple[int, int, int, int]] = {}
+        for arrival in arrivals:
+            offset = 0
+            for parameter in arrival.parameters:
+                if (layer := residual.index.get(id(parameter))) is None:
+                    raise RuntimeError(_CHANGED_PARAMETERS)
+                places[layer] = parameter.numel(), residual.offsets[layer], len(buckets), offset
+                offset += parameter.numel()
+            buckets.append(arrival.buffer)
+        if len(places) != len(residual.layers):
+            raise RuntimeError(_CHANGED_PARAMETERS)
+        rows = [places[layer] for layer in range(len(places))]
+        table = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 4)
+        return Layout(ops.for_device(self.device), residual.flat, buckets, table)
+
+    def _take_used(self) -> Tensor | None:
+        if self._used is None:
+            return None
+        flags = torch.zeros(len(self.residual.layers), dtype=torch.bool, device="cpu")
+        flags[list(self._used)] = True
+        self._used.clear()
+        return flags
+
+
+_CHANGED_PARAMETERS = (
+    "sparsegrad: the model's trainable parameters are not those that DDP was built with. "
+    "Freeze, unfreeze or replace parameters before wrapping the model in DDP."
+)
+
+
+def supported(ddp: Any) -> Any:
+    ddp = getattr(ddp, "_orig_mod", ddp)  # torch.compile wraps the module that it is given
+    if not isinstance(ddp, DistributedDataParallel):
+        raise TypeError(
+            "sparsegrad needs a model wrapped in torch.nn.parallel.DistributedDataParallel, "
+            f"got {type(ddp).__name__}"
+        )
+    # Each of these can keep a bucket from arriving, and a pending future has no timeout.
+    refused = {
+        "skip_all_reduce_unused_params=True": ddp.skip_all_reduce_unused_params,
+        "the compiler's optimize_ddp='python_reducer'": ddp._use_python_reducer,
+        "delay_all_reduce_named_params for every parameter": ddp._delay_all_reduce_all_params,
+    }
+    for mode, is_on in refused.items():
+        if is_on:
+            raise ValueError(f"sparsegrad cannot work with {mode}")
+    return ddp
+
+
+def _reduced_parameters(
+    ddp: DistributedDataParallel,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """By name: the parameters that get a residual, and those that the kernels do not take."""
+    layers: dict[str, Tensor] = {}
+    always_dense: dict[str, Tensor] = {}
+    seen: set[int] = set()
+    for prefix, module in ddp.module.named_modules():
+        sparse_gradient = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        for short_name, parameter in module.named_parameters(recurse=False):
+            name = f"{prefix}.{short_name}"  # as DDP spells it: with a leading dot at the top level
+            if not parameter.requires_grad or name in ddp.parameters_to_ignore:
+                continue
+            if id(parameter) not in seen:  # tied weights count once
+                seen.add(id(parameter))
+                taken = parameter.dtype in GRADIENT_DTYPES and not sparse_gradient
+                (layers if taken else always_dense)[name.removeprefix(".")] = parameter
+    return layers, always_dense
+
+
+def _only_device(parameters: list[Tensor]) -> torch.device:
+    devices = {parameter.device for parameter in parameters}
+    if len(devices) != 1:
+        found = ", ".join(sorted(map(str, devices))) or "none"
+        raise ValueError(f"sparsegrad needs trainable parameters on one device, found {found}")
+    return devices.pop()
+
+
+def _track_use(residual: Residual) -> set[int]:
+    """A set that gains each layer when it gets a gradient. Asking DDP instead would deadlock."""
+    used: set[int] = set()
+
+    def note(parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            used.add(residual.index[id(parameter)])
+
+    for parameter in residual.layers.values():
+        parameter.register_post_accumulate_grad_hook(note)
+    return used

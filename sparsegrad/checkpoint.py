@@ -1,0 +1,92 @@
+"""The saved form of a hook's state. docs/checkpoints.md describes it.
+
+Every release opens every earlier format: a change needs a new number, a migration here, and a saved
+example in tests/states/.
+"""
+
+import io
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsegrad import checks
+
+FORMAT = 1
+FULL = "all"  # in place of a rank's key, for the mean over the ranks
+
+
+class Saved(NamedTuple):
+    ranks: int
+    method: str
+    steps: int
+    density: float
+    damped: bool  # whether SGD's momentum buffers come from damped steps
+    residual: Mapping[str, Tensor]  # by parameter, in logical order
+    memory: dict[str, Any]
+
+
+def pack(saved: Saved, rank: int | None) -> dict[str, Any]:
+    """torch.distributed.checkpoint shapes this layout: it would merge the ranks' tensors if their
+    keys were equal, and it loads only the keys that a fresh state has, so memory is one value.
+    """
+    memory = io.BytesIO()
+    torch.save(saved.memory, memory)
+    residual = {
+        name: owed.clone(memory_format=torch.contiguous_format)
+        for name, owed in saved.residual.items()
+    }
+    shared = {k: v for k, v in saved._asdict().items() if k not in ("residual", "memory")}
+    own = {"residual": residual, "memory": memory.getvalue()}
+    return {"format": FORMAT, **shared, FULL if rank is None else f"rank{rank}": own}
+
+
+def unpack(state: Any, layers: Mapping[str, Tensor]) -> Saved:
+    """Checks all of a state, for a model with these parameters."""
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise ValueError("this is not a sparsegrad state: it has no format version")
+    if state["format"] != FORMAT:
+        raise ValueError(
+            f"this sparsegrad state has format {state['format']!r} and this release reads "
+            f"{FORMAT}: it is damaged, or from a later release"
+        )
+    try:
+        saved = _read(state)
+    except KeyError as error:
+        raise ValueError(f"damaged sparsegrad state: it has no {error}") from error
+    except Exception as error:  # torch.load has no one kind of error for damaged bytes
+        raise ValueError(f"damaged sparsegrad state: {error}") from error
+    _check_model(saved.residual, layers)
+    return saved
+
+
+def _read(state: Mapping[str, Any]) -> Saved:
+    parts = [part for key, part in state.items() if re.fullmatch(rf"{FULL}|rank\d+", key)]
+    if len(parts) != 1:
+        raise ValueError(f"it should have one residual, and has {len(parts)}")
+    residual = dict(parts[0]["residual"])
+    for name, owed in residual.items():
+        if not isinstance(owed, Tensor) or owed.dtype != torch.float32:
+            raise TypeError(f"the residual of {name} is not a float32 tensor")
+        if not owed.isfinite().all():
+            raise ValueError(f"the residual of {name} has inf or NaN")
+    return Saved(
+        ranks=checks.whole_number("ranks", state["ranks"], least=1),
+        method=str(state["method"]),
+        steps=checks.whole_number("steps", state["steps"], least=0),
+        density=checks.fraction("density", state["density"]),
+        damped=bool(state["damped"]),
+        residual=residual,
+        memory=dict(torch.load(io.BytesIO(parts[0]["memory"]), weights_only=True)),
+    )
+
+
+def _check_model(residual: Mapping[str, Tensor], layers: Mapping[str, Tensor]) -> None:
+    for name in [*layers, *residual]:
+        saved, ours = (tuple(d[name].shape) if name in d else "absent" for d in (residual, layers))
+        if saved != ours:
+            raise ValueError(
+                f"this sparsegrad state is another model's: {name} is {saved} there and {ours} here"
+            )
