@@ -44,7 +44,8 @@ sg_error sg_view(const void *dlpack, sg_kind kind, sg_tensor *view) {
     for (int32_t i = tensor->dimensions; i-- > 0;) {
         contiguous &=
             !tensor->strides || tensor->shape[i] < 2 || tensor->strides[i] == view->length;
-        view->length *= tensor->shape[i];
+        // Unsigned, because the other extents of an empty tensor can overflow before its zero.
+        view->length = (int64_t)((uint64_t)view->length * (uint64_t)tensor->shape[i]);
     }
     if (view->length == 0) {
         view->data = &nothing;
