@@ -384,4 +384,5 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "sparsegrad._core", .m_size = -1,
                                  .m_methods = functions};
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): Python looks it up by name
 PyMODINIT_FUNC PyInit__core(void) { return PyModule_Create(&definition); }

@@ -11,6 +11,7 @@ sg_error sg_check_positions(const int64_t *positions, int64_t count, int64_t sta
                                                                 : NULL;
 }
 
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): the tests of `what` fold away
 SG_INLINE void visit(const sg_model *model, sg_sparse list, sg_move what, float scale) {
     const sg_piece *next = model->pieces;
     for (int64_t i = 0; i < list.count;) {
