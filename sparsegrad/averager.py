@@ -37,8 +37,7 @@ class Averager:
         self.memory: dict[str, Any] = {}
         self.stats = Stats()
 
-    def average(self, gradients: Gradients) -> Sparse | None:
-        """Returns what the method selected, or None if the step was dense or had inf or NaN."""
+    def average(self, gradients: Gradients) -> None:
         exchange, layout = self.exchange, gradients.layout
         started = time.perf_counter()
         exchange.reset_counts()
@@ -71,7 +70,6 @@ class Averager:
                 exchange_seconds=exchange.seconds,
             )
         )
-        return result
 
     def _measure_and_agree(self, gradients: Gradients) -> tuple[float, Agreement]:
         """Changes nothing. Also gives the factor with which the gradient enters the residual."""
@@ -105,7 +103,7 @@ class Averager:
             step.residual.release(scale)
             dense += gradients.layout.buckets
         else:
-            step.residual.deliver(result.positions, result.values, scale)
+            step.residual.deliver(*_told_from_cleared(result), scale)
         _multiply(dense, 1 / step.ranks)  # before summing, as DDP does
         self.exchange.all_reduce(dense)
         _multiply(
@@ -133,6 +131,13 @@ class Averager:
             _layout=layout,
             _gradient_factor=factor,
         )
+
+
+def _told_from_cleared(result: Sparse) -> Sparse:
+    """One negative zero lets `guards.py` tell a step that delivered nothing from `zero_grad()`."""
+    if result.values.any():
+        return result
+    return Sparse(result.positions.new_zeros(1), result.values.new_full((1,), -0.0))
 
 
 def _squared_norm(bucket: Tensor) -> float:

@@ -70,12 +70,16 @@ class LoopGuard:
         # A scale that fell means the scaler skipped a sound step, for an overflow in another model.
         if self._unapplied_at_scale is None or self.loss_scale() < self._unapplied_at_scale:
             self._unapplied_at_scale = None
-        elif not any(p.grad is not None and p.grad.any() for p in self._parameters):
+        elif all(_is_cleared(p.grad) for p in self._parameters):
             self._thrown_away, self._unapplied_at_scale = True, None
 
     def _remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _is_cleared(gradient: Tensor | None) -> bool:
+    return gradient is None or not (gradient.any() or gradient.signbit().any())
 
 
 def _calling_scaler() -> GradScaler | None:

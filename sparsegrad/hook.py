@@ -134,10 +134,12 @@ class HookState:
 
     def _average(self, gradients: Gradients) -> None:
         scale = self._guard.loss_scale()
-        result = self._averager.average(gradients._replace(loss_scale=scale))
-        if not self.stats.last.nonfinite_steps:
-            self._follower.damping = result is not None and self._averager.settings.has_optimizer
-        if result is not None and not gradients.joined and result.values.any():
+        self._averager.average(gradients._replace(loss_scale=scale))
+        if self.stats.last.nonfinite_steps:
+            return
+        sparse = not self.stats.last.dense_steps
+        self._follower.damping = sparse and self._averager.settings.has_optimizer
+        if sparse and not gradients.joined:
             self._guard.after_sparse_step(scale)
 
 

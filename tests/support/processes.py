@@ -7,6 +7,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,10 +18,42 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 
 
-def _serve(rank, size, store_path, connection):
+def _join(rank, size, store_path, timeout=TIMEOUT):
     torch.set_num_threads(1)
     store = dist.FileStore(store_path, size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _run_and_exit(rank, size, folder, function, args):
+    _join(rank, size, f"{folder}/store", timeout=10 * TIMEOUT)  # so that it cannot end a hang
+    try:
+        function(dist.group.WORLD, *args)
+    except Exception as error:
+        Path(folder, str(rank)).write_text(type(error).__name__)
+        raise
+
+
+def run_to_exit(size, function, *args):
+    """Runs new ranks. Gives the name of the exception that ended each, or else its exit code."""
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            CONTEXT.Process(target=_run_and_exit, args=(rank, size, folder, function, args))
+            for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        outcomes = []
+        for rank, process in enumerate(ranks):
+            process.join(TIMEOUT.total_seconds())
+            note = Path(folder, str(rank))
+            outcomes.append(note.read_text() if note.exists() else process.exitcode)
+        for process in ranks:
+            process.kill()
+        return outcomes
+
+
+def _serve(rank, size, store_path, connection):
+    _join(rank, size, store_path)
     # A smaller world is the pool's last ranks, so that ranks in it differ from the global ones.
     groups = {n: dist.new_group(range(size - n, size), TIMEOUT) for n in range(1, size)}
     groups[size] = dist.group.WORLD

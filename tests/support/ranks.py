@@ -32,9 +32,11 @@ class Weights(nn.Module):
         return sum((weight * part.view(weight.shape)).sum() for weight, part in pairs)
 
 
-def wrap(module, group, **options):
+def wrap(module, group, bucket_cap_mb=0.002, **options):
     """With buckets so small that a test's model has several."""
-    return DistributedDataParallel(module, process_group=group, bucket_cap_mb=0.002, **options)
+    return DistributedDataParallel(
+        module, process_group=group, bucket_cap_mb=bucket_cap_mb, **options
+    )
 
 
 class ProcessRank:
