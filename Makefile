@@ -12,10 +12,11 @@ demo: .venv/installed
 	$(TWO_RANKS) examples/demo.py
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m "not slow"
 
 # Slower: frameworks, sanitizers, memory and packaging.
 test-full: .venv/installed-full
+	$(BIN)/pytest -q -m slow
 	$(BIN)/pytest -q tests/full
 
 # Needs 16 GB of memory.

@@ -25,7 +25,7 @@ class Report(NamedTuple):
     density: float
     loss_scale: float
     steps: int
-    finite: bool
+    forgot: bool  # it has just loaded a state that lacks its own memory of the method
     joined: bool  # it has run out of inputs under Join, and follows the others
 
 
@@ -35,13 +35,13 @@ _HEADER_WORDS = _HEADER.size // 4
 
 class Agreement(NamedTuple):
     leader: Report  # of the first rank that has not joined
-    finite: bool  # on every rank
+    forgot: bool  # on any rank
     active: list[int]  # the ranks that have not joined
     norms: Tensor  # of each layer, pooled over the ranks; negative where no rank used the layer
 
 
 def agree(exchange: Exchange, settings: str, report: Report, norms: Tensor) -> Agreement:
-    """`norms` is float32, with the sign bit set for each layer that this rank did not use."""
+    """`norms` is float32: infinite for a layer with inf or NaN, and negative for an unused one."""
     packed = _HEADER.pack(zlib.crc32(settings.encode()), *report)
     header = torch.frombuffer(bytearray(packed), dtype=torch.float32)
     ranks = exchange.ranks
@@ -66,7 +66,7 @@ def agree(exchange: Exchange, settings: str, report: Report, norms: Tensor) -> A
         _require_same("settings", dict(enumerate(_gather_text(exchange, settings))))
     _require_same("density", {rank: reports[rank].density for rank in active})
     _require_same("the number of steps taken", {r: reports[r].steps for r in range(ranks)})
-    return Agreement(reports[active[0]], all(r.finite for r in reports), active, pooled)
+    return Agreement(reports[active[0]], any(r.forgot for r in reports), active, pooled)
 
 
 def _require_same(subject: str, by_rank: dict[int, object]) -> None:

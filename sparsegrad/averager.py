@@ -1,6 +1,7 @@
 """A whole step, from this rank's gradients to the ranks' average. It knows nothing of DDP."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -24,8 +25,9 @@ class Gradients(NamedTuple):
     """One rank's input to a step. The average replaces it in the same buffers."""
 
     layout: Layout  # a piece for each layer
-    always_dense: Sequence[Tensor] = ()  # buckets that the kernels do not take
-    used: Tensor | None = None  # a flag for each layer, if some may be unused
+    dense_buckets: Sequence[Tensor] = ()  # those that the kernels do not take
+    dense_layers: Sequence[Tensor] = ()  # a view of each gradient in them
+    used: Tensor | None = None  # a flag for each layer and dense layer, if some may be unused
     joined: bool = False  # this rank has run out of inputs, and its gradients are zeros
     loss_scale: float = 1.0
 
@@ -35,31 +37,45 @@ class Averager:
         self.exchange, self.settings, self.density = exchange, settings, density
         self.steps = 0  # not counting those with inf or NaN
         self.memory: dict[str, Any] = {}
+        self.forgot = False  # whether a loaded state lacked the memory
         self.stats = Stats()
 
-    def average(self, gradients: Gradients) -> None:
+    def average(self, gradients: Gradients) -> Tensor:
+        """Returns a flag for each layer and dense layer: whether some rank used it.
+
+        The others are left alone. Their slices hold stale gradients, and DDP ignores our output.
+        """
         exchange, layout = self.exchange, gradients.layout
         started = time.perf_counter()
         exchange.reset_counts()
-        dense_bytes = layout.bucket_bytes + sum(map(stored_bytes, gradients.always_dense))
+        dense_bytes = layout.bucket_bytes + sum(map(stored_bytes, gradients.dense_buckets))
 
-        factor, agreement = self._measure_and_agree(gradients)
+        factor, norms = self._measure(gradients)
+        report = Report(
+            self.density, gradients.loss_scale, self.steps, self.forgot, gradients.joined
+        )
+        agreement = agree(exchange, self.settings.description, report, norms)
         exchange.agreement_bytes = exchange.bytes_sent
-        self.density = agreement.leader.density
+        self.density, self.forgot = agreement.leader.density, False
+        if agreement.forgot:  # ranks that remembered different things would plan differently
+            self.memory = {}
+
+        used = ~agreement.norms.signbit()
+        finite = float(agreement.norms.max()) < math.inf
         result = None
-        if agreement.finite:
+        if finite:
             result = self._deliver(gradients, factor, agreement)
             self.steps += 1
         else:  # GradScaler does not communicate: each rank must see the overflow for itself
-            for bucket in (*layout.buckets, *gradients.always_dense):
-                bucket.mul_(math.nan)
+            layers = [*layout.gradients(), *gradients.dense_layers]
+            _multiply(list(itertools.compress(layers, used.tolist())), math.nan)
 
-        entries = layout.entries if agreement.finite else 0
+        entries = layout.entries if finite else 0
         self.stats.record(
             Counts(
                 steps=1,
-                dense_steps=int(agreement.finite and result is None),
-                nonfinite_steps=int(not agreement.finite),
+                dense_steps=int(finite and result is None),
+                nonfinite_steps=int(not finite),
                 entries=entries,
                 selected=entries if result is None else len(result.positions),
                 bytes_sent=exchange.bytes_sent,
@@ -70,23 +86,26 @@ class Averager:
                 exchange_seconds=exchange.seconds,
             )
         )
+        return used
 
-    def _measure_and_agree(self, gradients: Gradients) -> tuple[float, Agreement]:
-        """Changes nothing. Also gives the factor with which the gradient enters the residual."""
-        moments = gradients.layout.model.measure()
-        squares = float(moments[:, 2].sum()) + sum(map(_squared_norm, gradients.always_dense))
-        factor, clip = 1 / gradients.loss_scale, self.settings.local_clip
-        if clip is not None and factor * math.sqrt(squares) > clip:
-            factor = clip / math.sqrt(squares)
+    def _measure(self, gradients: Gradients) -> tuple[float, Tensor]:
+        """The factor with which the gradient enters the residual, and the norms for `agree`."""
+        moments, used = gradients.layout.model.measure(), gradients.used
+        if gradients.dense_layers:
+            dense = [(0, 0, _squared_norm(layer)) for layer in gradients.dense_layers]
+            moments = torch.cat([moments, moments.new_tensor(dense)])
+
+        scale, clip = gradients.loss_scale, self.settings.local_clip
+        factor = 1 / scale if scale * FLOAT32_MAX > 1 else math.nan
+        if clip is not None:
+            norm = math.sqrt((moments if used is None else moments[used])[:, 2].sum())
+            factor = clip / norm if factor * norm > clip else factor
 
         powers = moments.new_tensor([1, 2 * factor, factor * factor])
         norms = (moments * powers).sum(1).abs_().sqrt_()  # of residual + factor * gradient
         # Beyond this bound a sum over the ranks could overflow, which is as bad as infinity now.
-        finite = math.isfinite(squares) and bool((norms < FLOAT32_MAX / self.exchange.ranks).all())
-        if gradients.used is not None:
-            norms = torch.where(gradients.used, norms, -norms)
-        report = Report(self.density, gradients.loss_scale, self.steps, finite, gradients.joined)
-        return factor, agree(self.exchange, self.settings.description, report, norms.float())
+        norms = norms.where(norms < FLOAT32_MAX / self.exchange.ranks, math.inf).float()
+        return factor, norms if used is None else norms.where(used, -norms)
 
     def _deliver(self, gradients: Gradients, factor: float, agreement: Agreement) -> Sparse | None:
         step = self._begin_step(gradients, factor, agreement)
@@ -97,25 +116,26 @@ class Averager:
             with contextlib.suppress(DenseIsCheaper):
                 result = self.settings.method.reduce(step)
 
-        dense = list(gradients.always_dense)
+        dense = list(gradients.dense_buckets)
         _multiply(dense, factor * scale)
         if result is None:
             step.residual.release(scale)
             dense += gradients.layout.buckets
         else:
-            step.residual.deliver(*_told_from_cleared(result), scale)
+            step.residual.deliver(*result, scale)
+            gradients.layout.sign_zeros()
         _multiply(dense, 1 / step.ranks)  # before summing, as DDP does
         self.exchange.all_reduce(dense)
         _multiply(
-            [*gradients.layout.buckets, *gradients.always_dense], gradients.loss_scale / scale
+            [*gradients.layout.buckets, *gradients.dense_buckets], gradients.loss_scale / scale
         )
         return result
 
     def _begin_step(self, gradients: Gradients, factor: float, agreement: Agreement) -> Step:
-        layout, norms = gradients.layout, agreement.norms
+        layout = gradients.layout
+        norms = agreement.norms[: len(layout.sizes)]
         k = max(1, round(self.density * layout.entries))
         if gradients.used is not None:
-            # DDP throws away our output for a parameter that no rank used, so it must stay owed.
             used = ~norms.signbit()
             layout, norms = layout.subset(used), norms[used]
         turn = self.steps % len(agreement.active)
@@ -133,19 +153,12 @@ class Averager:
         )
 
 
-def _told_from_cleared(result: Sparse) -> Sparse:
-    """One negative zero lets `guards.py` tell a step that delivered nothing from `zero_grad()`."""
-    if result.values.any():
-        return result
-    return Sparse(result.positions.new_zeros(1), result.values.new_full((1,), -0.0))
-
-
-def _squared_norm(bucket: Tensor) -> float:
-    values = bucket.coalesce().values() if bucket.is_sparse else bucket
+def _squared_norm(layer: Tensor) -> float:
+    values = layer.coalesce().values() if layer.is_sparse else layer
     return float(values.double().norm().square())
 
 
-def _multiply(buckets: Sequence[Tensor], factor: float) -> None:
+def _multiply(tensors: Sequence[Tensor], factor: float) -> None:
     if factor != 1:
-        for bucket in buckets:
-            bucket.mul_(factor)
+        for tensor in tensors:
+            tensor.mul_(factor)

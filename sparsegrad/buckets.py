@@ -1,10 +1,12 @@
 """From DDP's buckets to whole steps. Only this file knows how DDP works inside.
 
 DDP hands over one bucket at a time, but the methods select over the whole model. So each bucket
-gets a pending future, and the step runs when the last parameter has arrived. Backward is over by
-then: nothing is left to overlap with, and no thread or callback can deadlock.
+gets a pending future, and the step runs when the last parameter has arrived. The model's backward
+is over by then, so the step can be synchronous, with no threads or callbacks.
 """
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,8 +45,9 @@ class Collector:
         self._missing = len(self.parameters)
         self._steps = 0
         self._settled: tuple[list[int], Layout] | None = None
-        may_skip = ddp.find_unused_parameters or ddp.static_graph
-        self._used = _track_use(self.residual) if may_skip else None
+        self._used: set[int] | None = None  # indices into `parameters`
+        if ddp.find_unused_parameters or ddp.static_graph:
+            self._used = self._track_use(ddp)
 
     def receive(self, bucket: GradBucket, average: Callable[[Gradients], None]) -> Future[Tensor]:
         if bucket.index() == 0:  # any others are from a backward that raised
@@ -74,8 +77,19 @@ class Collector:
         self._steps += 1
         if joined or self._steps <= STEPS_BEFORE_BUCKETS_SETTLE:
             self._settled = None
-        always_dense = [arrival.buffer for arrival in arrivals if not self._has_residual(arrival)]
-        return Gradients(layout, always_dense, self._take_used(), joined)
+        dense = [arrival for arrival in arrivals if not self._has_residual(arrival)]
+        buffers = [arrival.buffer for arrival in dense]
+        return Gradients(layout, buffers, self._dense_layers(dense), self._take_used(), joined)
+
+    def _dense_layers(self, arrivals: list[_Arrival]) -> list[Tensor]:
+        views: dict[int, Tensor] = {}
+        for buffer, parameters, _ in arrivals:
+            sizes = [p.numel() * (1 + p.is_complex()) for p in parameters]  # complex comes as real
+            parts = [buffer] if buffer.is_sparse else buffer.split(sizes)
+            views.update(zip(map(id, parameters), parts, strict=True))
+        if views.keys() != set(map(id, self.always_dense.values())):
+            raise RuntimeError(_CHANGED_PARAMETERS)
+        return [views[id(parameter)] for parameter in self.always_dense.values()]
 
     def _has_residual(self, arrival: _Arrival) -> bool:
         """A bucket has one dtype, and a sparse gradient has a bucket to itself."""
@@ -99,10 +113,25 @@ class Collector:
         table = torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, 4)
         return Layout(ops.for_device(self.device), residual.flat, buckets, table)
 
+    def _track_use(self, ddp: DistributedDataParallel) -> set[int]:
+        """A set that gains each parameter when it gets a gradient. Asking DDP would deadlock."""
+        used: set[int] = set()
+
+        def note(index: int, parameter: Tensor) -> None:
+            if parameter.grad is not None:
+                used.add(index)
+
+        for index, parameter in enumerate(self.parameters):
+            handle = parameter.register_post_accumulate_grad_hook(functools.partial(note, index))
+            weakref.finalize(self, handle.remove)
+            if not ddp.require_forward_param_sync:  # gradients are waiting under no_sync
+                note(index, parameter)
+        return used
+
     def _take_used(self) -> Tensor | None:
         if self._used is None:
             return None
-        flags = torch.zeros(len(self.residual.layers), dtype=torch.bool, device="cpu")
+        flags = torch.zeros(len(self.parameters), dtype=torch.bool, device="cpu")
         flags[list(self._used)] = True
         self._used.clear()
         return flags
@@ -159,16 +188,3 @@ def _only_device(parameters: list[Tensor]) -> torch.device:
         found = ", ".join(sorted(map(str, devices))) or "none"
         raise ValueError(f"sparsegrad needs trainable parameters on one device, found {found}")
     return devices.pop()
-
-
-def _track_use(residual: Residual) -> set[int]:
-    """A set that gains each layer when it gets a gradient. Asking DDP instead would deadlock."""
-    used: set[int] = set()
-
-    def note(parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            used.add(residual.index[id(parameter)])
-
-    for parameter in residual.layers.values():
-        parameter.register_post_accumulate_grad_hook(note)
-    return used

@@ -5,7 +5,9 @@ example in tests/states/.
 """
 
 import io
+import pickle
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ FULL = "all"  # in place of a rank's key, for the mean over the ranks
 
 
 class Saved(NamedTuple):
+    rank: int | None  # None for the mean over the ranks
     ranks: int
     method: str
     steps: int
@@ -28,7 +31,7 @@ class Saved(NamedTuple):
     memory: dict[str, Any]
 
 
-def pack(saved: Saved, rank: int | None) -> dict[str, Any]:
+def pack(saved: Saved) -> dict[str, Any]:
     """torch.distributed.checkpoint shapes this layout: it would merge the ranks' tensors if their
     keys were equal, and it loads only the keys that a fresh state has, so memory is one value.
     """
@@ -38,9 +41,9 @@ def pack(saved: Saved, rank: int | None) -> dict[str, Any]:
         name: owed.clone(memory_format=torch.contiguous_format)
         for name, owed in saved.residual.items()
     }
-    shared = {k: v for k, v in saved._asdict().items() if k not in ("residual", "memory")}
-    own = {"residual": residual, "memory": memory.getvalue()}
-    return {"format": FORMAT, **shared, FULL if rank is None else f"rank{rank}": own}
+    shared = {k: v for k, v in saved._asdict().items() if k not in ("rank", "residual", "memory")}
+    own = {"residual": residual, "memory": memory.getvalue(), "crc": zlib.crc32(memory.getvalue())}
+    return {"format": FORMAT, **shared, FULL if saved.rank is None else f"rank{saved.rank}": own}
 
 
 def unpack(state: Any, layers: Mapping[str, Tensor]) -> Saved:
@@ -56,30 +59,34 @@ def unpack(state: Any, layers: Mapping[str, Tensor]) -> Saved:
         saved = _read(state)
     except KeyError as error:
         raise ValueError(f"damaged sparsegrad state: it has no {error}") from error
-    except Exception as error:  # torch.load has no one kind of error for damaged bytes
+    except (TypeError, ValueError, pickle.UnpicklingError) as error:
         raise ValueError(f"damaged sparsegrad state: {error}") from error
     _check_model(saved.residual, layers)
     return saved
 
 
 def _read(state: Mapping[str, Any]) -> Saved:
-    parts = [part for key, part in state.items() if re.fullmatch(rf"{FULL}|rank\d+", key)]
-    if len(parts) != 1:
-        raise ValueError(f"it should have one residual, and has {len(parts)}")
-    residual = dict(parts[0]["residual"])
+    keys = [key for key in state if re.fullmatch(rf"{FULL}|rank\d+", key)]
+    if len(keys) != 1:
+        raise ValueError(f"it should have one residual, and has {len(keys)}")
+    own = state[keys[0]]
+    if zlib.crc32(own["memory"]) != own["crc"]:
+        raise ValueError("the method's memory does not match its checksum")
+    residual = dict(own["residual"])
     for name, owed in residual.items():
         if not isinstance(owed, Tensor) or owed.dtype != torch.float32:
             raise TypeError(f"the residual of {name} is not a float32 tensor")
         if not owed.isfinite().all():
             raise ValueError(f"the residual of {name} has inf or NaN")
     return Saved(
+        rank=None if keys[0] == FULL else int(keys[0].removeprefix("rank")),
         ranks=checks.whole_number("ranks", state["ranks"], least=1),
         method=str(state["method"]),
         steps=checks.whole_number("steps", state["steps"], least=0),
         density=checks.fraction("density", state["density"]),
         damped=bool(state["damped"]),
         residual=residual,
-        memory=dict(torch.load(io.BytesIO(parts[0]["memory"]), weights_only=True)),
+        memory=dict(torch.load(io.BytesIO(own["memory"]), weights_only=True)),
     )
 
 

@@ -1,4 +1,4 @@
-"""Moving bytes between ranks, and counting them. Only this file calls torch.distributed."""
+"""Moving bytes between ranks, and counting them. A step calls torch.distributed only here."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 
 
 def all_reduce_bytes(size: int, ranks: int) -> int:
@@ -99,23 +100,22 @@ class GroupExchange(Exchange):
         # Gloo cannot send pairwise from a GPU, and NCCL sends from nowhere else.
         self._device = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
 
-    def everyone_came(self, timeout: float) -> bool:
+    def everyone_came(self, occasion: str, timeout: float) -> bool:
         """A roll call through the group's store, which leaves the group sound if it fails.
 
-        Only rank 0 waits, and only it can get False: it is the one that scripts single out, both to
-        save alone by mistake and to be late for good reason.
+        Rank 0 decides for all, and only it counts the time: it is the rank that scripts single
+        out, both to save alone by mistake and to be late for good reason.
         """
-        store, key = dist.distributed_c10d._get_process_group_store(self._group), "sparsegrad/came"
-        if self.rank != 0:
-            store.add(key, 1)
-            return True
-        deadline = time.monotonic() + timeout
-        while store.add(key, 0) < self.ranks - 1:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.005)
-        store.add(key, 1 - self.ranks)
-        return True
+        group_store = dist.distributed_c10d._get_process_group_store(self._group)
+        store = PrefixStore(f"sparsegrad/{occasion}", group_store)
+        call = store.add(f"calls/{self.rank}", 1)
+        store.add(f"came/{call}", 1)
+        if self.rank == 0:
+            deadline = time.monotonic() + timeout
+            while store.add(f"came/{call}", 0) < self.ranks and time.monotonic() < deadline:
+                time.sleep(0.005)
+            store.set(f"verdict/{call}", str(store.add(f"came/{call}", 0) == self.ranks))
+        return store.get(f"verdict/{call}") == b"True"
 
     def _inbox(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)

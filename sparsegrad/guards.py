@@ -1,7 +1,8 @@
 """Two habits of training loops that would corrupt the residual without a word."""
 
 import inspect
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -11,79 +12,92 @@ from torch.utils.hooks import RemovableHandle
 
 _UNKNOWN_SCALER = (
     "sparsegrad: this optimizer is stepped by a GradScaler that the hook was not given, so the "
-    "residual would mix loss scales. Pass it: sparsegrad.register(..., grad_scaler=scaler)."
+    "residual would mix loss scales. Pass it as sparsegrad.register(..., grad_scaler=scaler), or "
+    "set state.grad_scaler = scaler."
 )
 _THROWN_AWAY = (
     "sparsegrad: the gradients of a backward pass were cleared without an optimizer step, but most "
     "of that pass is in the residual and would leak into later steps. Run the forward and backward "
     "of such a pass (a GAN's generator pass, a probe) under ddp.no_sync(). To skip a batch, decide "
-    "before backward; to contain a bad one, pass local_clip."
+    "before backward; to contain a bad one, pass local_clip. If the script does apply those "
+    "gradients, in a way of its own, pass allow_cleared_gradients=True."
 )
 
 
 class LoopGuard:
-    """Stops the optimizer before it applies a gradient that either habit has spoiled.
+    """Stops an optimizer before it applies a gradient that either habit has spoiled.
 
-    It is also the DDP model's forward pre-hook. A loop that steps after each backward costs it
-    nothing for each parameter.
+    A sparse step makes its parameters *unapplied*, until their optimizer steps. One whose gradient
+    is found cleared before that has been *thrown away*. Parameters go by their `id`.
+
+    The guard is also the DDP model's forward pre-hook.
     """
 
-    def __init__(self, parameters: Sequence[Tensor] = (), scaler: GradScaler | None = None) -> None:
-        self._parameters, self._scaler = parameters, scaler
+    def __init__(self, parameters: Iterable[Tensor] = (), scaler: GradScaler | None = None) -> None:
+        self.scaler = scaler
+        self._parameters = {
+            id(parameter): parameter for parameter in parameters if parameter.numel()
+        }
+        self._unapplied: set[int] = set()
+        self._thrown_away: set[int] = set()
+        self._scale_then = 1.0
         self._hooks: list[RemovableHandle] = []
-        self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoopGuard, ()  # a copy of a DDP model has no communication hook to guard
 
-    def forget(self) -> None:
-        self._thrown_away = False
-        self.after_optimizer_step()
-
     def loss_scale(self) -> float:
-        return self._scaler.get_scale() if self._scaler else 1.0
+        return self.scaler.get_scale() if self.scaler else 1.0
 
-    def after_sparse_step(self, loss_scale: float) -> None:
-        self._unapplied_at_scale: float | None = loss_scale
-
-    def after_optimizer_step(self) -> None:
-        self._unapplied_at_scale = None
-        self._remove_hooks()
-
-    def before_optimizer_step(self) -> None:
-        scaler = _calling_scaler()
-        if scaler is not None and scaler.is_enabled() and scaler is not self._scaler:
+    def check_scaler(self) -> None:
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code is not GradScaler.step.__code__:
+            frame = frame.f_back
+        caller = frame and frame.f_locals["self"]
+        if caller and caller.is_enabled() and caller is not self.scaler:
             raise RuntimeError(_UNKNOWN_SCALER)
-        if self._thrown_away:
+
+    def forget(self) -> None:
+        self._unapplied.clear()
+        self._thrown_away.clear()
+
+    def note_sparse_step(self, used: Iterable[int], loss_scale: float) -> None:
+        self._unapplied |= (self._parameters.keys() & used) - self._thrown_away
+        self._scale_then = loss_scale
+
+    def note_nonfinite_step(self) -> None:
+        self._unapplied.clear()  # the script is right to skip it, with all that it has accumulated
+
+    def note_applied(self, stepped: set[int]) -> None:
+        self._unapplied -= stepped
+
+    def check_gradients(self, stepped: set[int]) -> None:
+        """For an optimizer with these parameters. Clearing only some of them is its own affair."""
+        waiting = self._unapplied & stepped
+        if self._thrown_away & stepped or (waiting and all(map(self._is_cleared, waiting))):
             self.forget()
             raise RuntimeError(_THROWN_AWAY)
 
     @_disable_dynamo
     def __call__(self, module: object, inputs: object) -> None:
         # Loops clear gradients on either side of forward, so look when the next one arrives.
-        if self._unapplied_at_scale is not None and not self._hooks and not self._thrown_away:
-            trainable = (p for p in self._parameters if p.requires_grad)
-            self._hooks = [p.register_hook(self._before_gradient) for p in trainable]
+        if self._unapplied and not self._hooks:
+            trainable = (p for p in self._parameters.values() if p.requires_grad)
+            self._hooks = [p.register_hook(self._before_first_gradient) for p in trainable]
 
-    def _before_gradient(self, gradient: Tensor) -> None:
-        self._remove_hooks()
-        # A scale that fell means the scaler skipped a sound step, for an overflow in another model.
-        if self._unapplied_at_scale is None or self.loss_scale() < self._unapplied_at_scale:
-            self._unapplied_at_scale = None
-        elif all(_is_cleared(p.grad) for p in self._parameters):
-            self._thrown_away, self._unapplied_at_scale = True, None
-
-    def _remove_hooks(self) -> None:
+    def _before_first_gradient(self, gradient: Tensor) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        if self._unapplied and self.loss_scale() < self._scale_then:
+            self._unapplied.clear()  # the scaler skipped that step, for another model's overflow
+        cleared = set(filter(self._is_cleared, self._unapplied))
+        self._unapplied -= cleared
+        self._thrown_away |= cleared
 
-
-def _is_cleared(gradient: Tensor | None) -> bool:
-    return gradient is None or not (gradient.any() or gradient.signbit().any())
-
-
-def _calling_scaler() -> GradScaler | None:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not GradScaler.step.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
+    def _is_cleared(self, parameter: int) -> bool:
+        """What we deliver may be all zeros too, but `Layout.sign_zeros` has marked it."""
+        gradient = self._parameters[parameter].grad
+        if gradient is None:
+            return True
+        last = gradient[(-1,) * gradient.dim()].item()
+        return last == 0 and math.copysign(1, last) > 0 and not gradient.any()

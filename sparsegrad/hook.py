@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -36,13 +37,13 @@ class HookState:
         local_clip: float | None = None,
         grad_scaler: GradScaler | None = None,
         wire_dtype: torch.dtype = torch.bfloat16,
+        allow_cleared_gradients: bool = False,
     ) -> None:
         density = checks.fraction("density", density)
+        passed = optim.parameters_of(optimizer)
         settings = Settings(
-            methods.resolve(method), warmup_steps, local_clip, wire_dtype, optim.is_given(optimizer)
+            methods.resolve(method), warmup_steps, local_clip, wire_dtype, bool(passed)
         )
-        if not isinstance(grad_scaler, GradScaler | None):
-            raise TypeError(f"grad_scaler must be a GradScaler, got {type(grad_scaler).__name__}")
         ddp = supported(ddp)
         settings.method.check(ddp.process_group.size())
 
@@ -51,8 +52,10 @@ class HookState:
         self._exchange = GroupExchange(ddp.process_group, self._collector.device)
         self._averager = Averager(self._exchange, settings, density)
         self._averager.stats.dense_parameters = tuple(self._collector.always_dense)
-        self._guard = LoopGuard(list(self._residual.layers.values()), grad_scaler)
-        self._follower = optim.Follower(self._residual.layers.values(), self._guard)
+        layers = list(self._residual.layers.values())
+        self._guard = LoopGuard([] if allow_cleared_gradients else layers)
+        self.grad_scaler = grad_scaler
+        self._follower = optim.Follower(layers, passed, self._guard)
         ddp.register_forward_pre_hook(self._guard)
 
     @property
@@ -63,6 +66,17 @@ class HookState:
     @density.setter
     def density(self, density: float) -> None:
         self._averager.density = checks.fraction("density", density)
+
+    @property
+    def grad_scaler(self) -> GradScaler | None:
+        """The script's scaler. Set it between steps if the script makes a new one."""
+        return self._guard.scaler
+
+    @grad_scaler.setter
+    def grad_scaler(self, scaler: GradScaler | None) -> None:
+        if not isinstance(scaler, GradScaler | None):
+            raise TypeError(f"grad_scaler must be a GradScaler, got {type(scaler).__name__}")
+        self._guard.scaler = scaler
 
     @property
     def stats(self) -> Stats:
@@ -78,23 +92,22 @@ class HookState:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, which resumes bit for bit. It does not communicate."""
-        saved = self._saved(self._residual.flat, self._averager.memory)
-        return checkpoint.pack(saved, self._exchange.rank)
+        return self._pack(self._exchange.rank, self._residual.flat, self._averager.memory)
 
     def full_state_dict(self, timeout: float = 30) -> dict[str, Any]:
         """One state for all ranks, which resumes at any world size and keeps all that is owed.
 
-        Every rank must call it. Rank 0 raises if the others have not within `timeout` seconds.
+        Every rank must call it. It raises if any comes over `timeout` seconds after rank 0.
         """
-        if not self._exchange.everyone_came(timeout):
+        if not self._exchange.everyone_came(f"full state {self._averager.steps}", timeout):
             raise RuntimeError(
                 "sparsegrad: full_state_dict() must be called on every rank, even if only one "
-                f"saves the result. Some had not called it after {timeout} s; if they are only "
-                "slow, pass a longer timeout."
+                "saves the result. Rank 0 gave up waiting for the others; if they are only slow, "
+                "pass a longer timeout."
             )
         mean = self._residual.flat / self._exchange.ranks
         self._exchange.all_reduce([mean])
-        return checkpoint.pack(self._saved(mean, memory={}), rank=None)
+        return self._pack(None, mean, memory={})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes what `state_dict` or `full_state_dict` gave. Call it on every rank.
@@ -104,17 +117,25 @@ class HookState:
         saved, averager = checkpoint.unpack(state, self._residual.layers), self._averager
         for name, owed in self._residual.by_name(self._residual.flat).items():
             owed.copy_(saved.residual[name].detach())
-        averager.steps, averager.density = saved.steps, saved.density
-        same_run = (saved.ranks, saved.method) == (
-            self._exchange.ranks,
-            averager.settings.method.describe(),
-        )
-        averager.memory = saved.memory if same_run else {}
-        self._follower.restart(saved.damped)
+        ours = self._exchange.rank, self._exchange.ranks, averager.settings.method.describe()
+        is_ours = (saved.rank, saved.ranks, saved.method) == ours
+        self._restart(saved.steps, saved.memory if is_ours else {}, saved.damped)
+        self.density = saved.density
+
+    def reset(self) -> None:
+        """Drops all that is owed and goes back to step 0, as for new weights. On every rank."""
+        self._residual.flat.zero_()
+        self._restart(steps=0, memory={}, damped=False)
+
+    def _restart(self, steps: int, memory: dict[str, Any], damped: bool) -> None:
+        averager = self._averager
+        averager.steps, averager.memory, averager.forgot = steps, memory, not memory
+        self._follower.restart(damped)
         self._guard.forget()
 
-    def _saved(self, residual: Tensor, memory: dict[str, Any]) -> checkpoint.Saved:
-        return checkpoint.Saved(
+    def _pack(self, rank: int | None, residual: Tensor, memory: dict[str, Any]) -> dict[str, Any]:
+        saved = checkpoint.Saved(
+            rank=rank,
             ranks=self._exchange.ranks,
             method=self._averager.settings.method.describe(),
             steps=self._averager.steps,
@@ -123,6 +144,7 @@ class HookState:
             residual=self._residual.by_name(residual),
             memory=memory,
         )
+        return checkpoint.pack(saved)
 
     # DDP lists its hook's state among its attributes, so copying or pickling the model comes here.
 
@@ -133,14 +155,16 @@ class HookState:
         return OrderedDict, (self.state_dict(),)
 
     def _average(self, gradients: Gradients) -> None:
+        self._follower.start()
         scale = self._guard.loss_scale()
-        self._averager.average(gradients._replace(loss_scale=scale))
+        used = self._averager.average(gradients._replace(loss_scale=scale))
         if self.stats.last.nonfinite_steps:
+            self._guard.note_nonfinite_step()
             return
         sparse = not self.stats.last.dense_steps
         self._follower.damping = sparse and self._averager.settings.has_optimizer
         if sparse and not gradients.joined:
-            self._guard.after_sparse_step(scale)
+            self._guard.note_sparse_step(compress(self._residual.index, used.tolist()), scale)
 
 
 def hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
@@ -158,6 +182,7 @@ def register(
     local_clip: float | None = None,
     grad_scaler: GradScaler | None = None,
     wire_dtype: torch.dtype = torch.bfloat16,
+    allow_cleared_gradients: bool = False,
 ) -> HookState:
     """Makes `ddp` send only a sparse part of each gradient, and keep the rest for later steps.
 
@@ -173,6 +198,8 @@ def register(
         local_clip: A cap on the norm of each rank's own gradient, before it enters the residual.
         grad_scaler: The script's `GradScaler`, if it has one.
         wire_dtype: `torch.bfloat16` or `torch.float32`. What it rounds off stays owed.
+        allow_cleared_gradients: Do not stop a script that clears gradients without an optimizer
+            step. Most of such a backward stays in the residual, and is delivered later.
     """
     state = HookState(
         ddp,
@@ -183,6 +210,7 @@ def register(
         local_clip=local_clip,
         grad_scaler=grad_scaler,
         wire_dtype=wire_dtype,
+        allow_cleared_gradients=allow_cleared_gradients,
     )
     supported(ddp).register_comm_hook(state, hook)
     return state

@@ -10,7 +10,8 @@ in mid-run. The user's `param_groups` are never edited, so no interrupt can leav
 """
 
 import functools
-from collections.abc import Iterable
+import inspect
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -30,29 +31,42 @@ Group = dict[str, Any]
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def is_given(optimizer: Any) -> bool:
-    """Checks `register`'s argument. Wrappers need not be subclasses of Optimizer."""
-    optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    if optimizer is not None and not all(hasattr(one, "param_groups") for one in optimizers):
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """For one optimizer, a list or None. Wrappers need not be subclasses of Optimizer."""
+    if optimizer is None:
+        return []
+    if isinstance(optimizer, list | tuple):
+        return [parameter for one in optimizer for parameter in parameters_of(one)]
+    if not hasattr(optimizer, "param_groups"):
         raise TypeError(
             "optimizer must be a torch.optim.Optimizer, a list of them or None, "
             f"got {type(optimizer).__name__}"
         )
-    return optimizer is not None and len(optimizers) > 0
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Follower:
     """One hook's part in the steps of any optimizer that holds some of its parameters."""
 
-    def __init__(self, parameters: Iterable[Tensor], guard: LoopGuard) -> None:
-        self._parameters = set(map(id, parameters))
+    def __init__(self, own: Sequence[Tensor], passed: Sequence[Tensor], guard: LoopGuard) -> None:
+        # An optimizer that was passed and has none of the model's own steps master copies of them.
+        masters = passed if set(map(id, own)).isdisjoint(map(id, passed)) else []
+        self._parameters = {id(parameter): parameter for parameter in (*own, *masters)}
         self.guard = guard
+        self.has_run = False  # DDP may yet refuse the hook
         self.restart(damping=False)
         _install_step_hooks()
-        for earlier in list(_followers):  # the same model, wrapped in DDP once more
-            if not earlier._parameters.isdisjoint(self._parameters):
-                _followers.discard(earlier)
         _followers.add(self)
+
+    def start(self) -> None:
+        """Once the hook has really run. It replaces that of an earlier wrapping of the model."""
+        if not self.has_run:
+            self.has_run = True
+            ours = self._parameters.keys()
+            for other in list(_followers):
+                if ours <= other._parameters.keys() or ours >= other._parameters.keys():
+                    _followers.discard(other)
+            _followers.add(self)
 
     def restart(self, damping: bool) -> None:
         """Says whether the momentum buffers that optimizers now have come from damped steps."""
@@ -60,7 +74,7 @@ class Follower:
         self._damped_last: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
 
     def holds(self, group: Group) -> bool:
-        return not self._parameters.isdisjoint(map(id, group["params"]))
+        return not self._parameters.keys().isdisjoint(map(id, group["params"]))
 
     def take_turn(self, optimizer: Optimizer) -> bool:
         """Whether this optimizer's last step was damped. It is about to take the next."""
@@ -90,18 +104,27 @@ def _before_step(
 ) -> StepArguments | None:
     followers = _followers_of(optimizer)
     for follower in followers:
-        follower.guard.before_optimizer_step()
+        if follower.has_run:
+            follower.guard.check_scaler()
+    has_closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
+    _check_gradients(optimizer, followers, applied=not has_closure)
     if not followers or not isinstance(optimizer, SGD):
         return None
-    kind: Any = type(optimizer)
-    stand_in = _stand_in(optimizer, _DampedSGD if kind.step is SGD.step else _detour(kind))
-    return (stand_in, *args[1:]), kwargs
+    overridden = inspect.unwrap(type(optimizer).step) is not inspect.unwrap(SGD.step)
+    return (_stand_in(optimizer, _Detour if overridden else _Damped), *args[1:]), kwargs
 
 
 @_disable_dynamo
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for follower in _followers_of(optimizer):
-        follower.guard.after_optimizer_step()
+    _check_gradients(optimizer, _followers_of(optimizer), applied=True)  # those of a closure
+
+
+def _check_gradients(optimizer: Optimizer, followers: list[Follower], applied: bool) -> None:
+    for follower in followers:
+        stepped = set(map(id, parameters_of(optimizer)))
+        follower.guard.check_gradients(stepped)
+        if applied:
+            follower.guard.note_applied(stepped)
 
 
 @_disable_dynamo
@@ -134,26 +157,27 @@ class _StandIn:
     original: Optimizer
 
 
-def _stand_in(optimizer: Optimizer, kind: type[Any]) -> Any:
-    """An object of another class with the very same attributes."""
-    stand_in = object.__new__(kind)
-    stand_in.__dict__, stand_in.original = vars(optimizer), optimizer
-    return stand_in
-
-
-class _DampedSGD(_StandIn, SGD):
+class _Damped(_StandIn, SGD):
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
         return _damped_groups(self.original)
 
 
-class _DetourToDampedSGD(_StandIn, SGD):
-    """Goes between a subclass and SGD, so that the subclass's own code sees the user's values."""
+class _Detour(_StandIn, SGD):
+    """For a subclass with its own `step`: that code sees the user's values, and SGD's ours."""
 
     def step(self, closure: Any = None) -> Any:
-        return SGD.step(_stand_in(self.original, _DampedSGD), closure)
+        return SGD.step(_stand_in(self.original, _Damped), closure)
 
 
 @functools.cache
-def _detour(subclass: type[SGD]) -> type[Any]:
-    return type(subclass.__name__, (subclass, _DetourToDampedSGD), {})
+def _inserted_above_sgd(kind: Any, layer: Any) -> Any:
+    return layer if kind is SGD else type(kind.__name__, (kind, layer), {})
+
+
+def _stand_in(optimizer: Optimizer, layer: Any) -> Any:
+    """An object with the very same attributes, whose class also inherits from `layer`."""
+    kind: Any = type(optimizer)
+    stand_in = object.__new__(_inserted_above_sgd(kind, layer))
+    stand_in.__dict__, stand_in.original = vars(optimizer), optimizer
+    return stand_in

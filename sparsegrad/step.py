@@ -35,6 +35,7 @@ class Step:
     _layout: Layout
     _gradient_factor: float | None  # until the gradient has been added to the residual
     _bytes_planned: int = 0
+    _values_moved: bool = False
 
     @property
     def rank(self) -> int:
@@ -79,6 +80,7 @@ class Step:
     def average(self, positions: Tensor) -> Sparse:
         """Takes every rank's values at the same ascending positions, and returns their mean."""
         self.plan_to_send(self._value_bytes(len(positions)))
+        self._values_moved = True
         slices = plan.even_shares(len(positions), self.ranks)
         first, count = sum(slices[: self.rank]), slices[self.rank]
         values = self.residual.take(positions, self.wire_dtype)
@@ -103,12 +105,13 @@ class Step:
         return plan.even_shares(self.entries, blocks)
 
     def plan_to_send(self, size: int, and_later: int = 0) -> None:
-        """Announces bytes that the ranks will send between them, before any value has moved.
+        """Announces bytes that the ranks will send between them.
 
-        Makes the step dense if all-reduce would send less.
+        Makes the step dense if all-reduce would send less, unless `average` has already run.
         """
         self._bytes_planned += size
-        if self._bytes_planned + and_later > 2 * (self.ranks - 1) * self._layout.bucket_bytes:
+        dense = 2 * (self.ranks - 1) * self._layout.bucket_bytes
+        if self._bytes_planned + and_later > dense and not self._values_moved:
             raise DenseIsCheaper
 
     def _value_bytes(self, count: int) -> int:

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import time
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,38 @@ def test_a_full_state_on_rank_zero_alone_raises_and_harms_nothing(pool):
     assert pool.run(3, full_state_on_rank_zero_alone) == [4, 4, 4]
 
 
+def full_state_with_a_late_rank(group):
+    run = Run(group)
+    run.train(range(3))
+    time.sleep(group.rank())
+    with pytest.raises(RuntimeError, match="pass a longer timeout"):
+        run.hook.full_state_dict(timeout=0.05)
+    return run.hook.full_state_dict()["steps"]
+
+
+def test_a_rank_that_comes_too_late_raises_too_and_all_can_try_again(pool):
+    assert pool.run(2, full_state_with_a_late_rank) == [3, 3]
+
+
+@pytest.mark.parametrize("method", ["exdyna", METHODS["b-sag"]], ids=str)
+def test_ranks_that_have_swapped_their_states_train_on_together(pool, method):
+    first, second, *rest = (saved for saved, _ in pool.run(4, save_on_the_way, method, 11))
+    weights = pool.run(4, resume, method, 0, [second, first, *rest])
+    assert all(torch.equal(one, weights[0]) for one in weights)
+
+
+def reset(group):
+    run = Run(group, "exdyna")
+    fresh = to_bytes(run.hook.state_dict())
+    run.train(range(3))
+    run.hook.reset()
+    return to_bytes(run.hook.state_dict()) == fresh
+
+
+def test_reset_gives_a_fresh_state(pool):
+    assert all(pool.run(2, reset))
+
+
 def change_layout(group):
     def convolution(memory_format):
         layers = nn.Unflatten(1, (3, 2, 2)), nn.Conv2d(3, 4, 2)
@@ -187,7 +220,7 @@ DAMAGE = [
     (lambda s, own: s.update(steps=-1), "damaged.*steps"),
     (lambda s, own: s.update(density=7), "damaged.*density"),
     (lambda s, own: s.pop("rank0"), "damaged.*one residual"),
-    (lambda s, own: own.update(memory=own["memory"][:-30]), "damaged"),
+    (lambda s, own: own.update(memory=own["memory"][:-30]), "damaged.*checksum"),
     (lambda s, own: own["residual"]["4.bias"].fill_(math.nan), "damaged.*4.bias has inf or NaN"),
     (lambda s, own: own["residual"].update({"4.bias": [0.0] * 12}), "4.bias is not a float32"),
     (lambda s, own: own["residual"].update({"4.bias": torch.ones(1)}), r"4.bias is \(1,\) there"),

@@ -99,6 +99,17 @@ def test_stats(pool):
     assert re.search(rf"entries selected +{k} +{n + 2 * k:,}\n", str(stats))
 
 
+class TwoHalves(sparsegrad.Method):
+    def reduce(self, step):
+        halves = [step.average(half) for half in torch.arange(step.entries).chunk(2)]
+        return sparsegrad.Sparse(*map(torch.cat, zip(*halves, strict=True)))
+
+
+def test_a_step_cannot_turn_dense_once_values_have_moved(pool):
+    options = {"method": TwoHalves(), "dtype": torch.bfloat16, "wire_dtype": torch.float32}
+    assert_kept(pool.run(2, trace, shapes=[(100,)], **options))
+
+
 def trace_the_documented_method(group):
     page = (ROOT / "docs/methods/new.md").read_text()
     names = {"__name__": __name__}

@@ -75,6 +75,28 @@ def test_a_scaler_that_was_not_passed_is_asked_for(pool, style):
     assert pool.run(2, forget_the_scaler, *style) == [True, True]
 
 
+def replace_the_scaler(group):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    audit = Audit(group, model, "deft", optimizer)
+    for step, scale in enumerate([8.0, 1024.0, 1e-40, 2.0]):
+        scaler = audit.state.grad_scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        inputs = batch(audit.rank, step)
+        fed = audit.own_gradient(lambda twin, x=inputs: loss_of(twin, x).backward())
+        optimizer.zero_grad()
+        scaler.scale(loss_of(audit.ddp, inputs)).backward()
+        scaler.step(optimizer)
+        if not audit.state.stats.last.nonfinite_steps:
+            audit.record(fed)
+    return audit.trace
+
+
+def test_the_scaler_can_be_replaced_and_a_vanishing_scale_is_an_overflow(pool):
+    traces = pool.run(2, replace_the_scaler)
+    assert len(traces[0].fed) == 3
+    assert_kept(traces)
+
+
 def overflow_in_the_other_model(group):
     models, scaler = [wrap(mlp(), group) for _ in range(2)], make_scaler()
     optimizer = torch.optim.SGD([p for model in models for p in model.parameters()], 0.1)

@@ -10,6 +10,7 @@ from torch.optim import SGD
 import sparsegrad
 from sparsegrad import optim
 from sparsegrad.guards import LoopGuard
+from support import processes
 from support.promises import SHAPES, layered
 from support.ranks import Weights, flat, wrap
 
@@ -50,6 +51,10 @@ class Subclass(SGD):
         self.calls = getattr(self, "calls", 0) + 1
         assert self.param_groups[0]["momentum"] == 0.9
         return super().step(closure)
+
+
+class Renamed(SGD):
+    pass
 
 
 class Wrapper:
@@ -109,8 +114,42 @@ def test_otherwise_the_optimizer_is_left_alone(pool, make, options):
     assert torch.equal(weights, replay(delivered, make.kind, **make.settings))
 
 
+def test_a_subclass_is_damped_in_a_process_that_has_made_no_plain_sgd():
+    new = processes.Pool(1)
+    [(weights, delivered)] = new.run(1, train, Make(Renamed, **USERS))
+    new.close()
+    torch.testing.assert_close(weights, replay(delivered, **DAMPED))
+
+
+def first_step_size(group, variant):
+    model = torch.nn.Linear(10, 10, bias=False)
+    stepped = model.weight.detach().clone() if variant == "master copy" else model.weight
+    optimizer, ddp = SGD([stepped], **USERS), wrap(model, group)
+    states = [sparsegrad.register(ddp, optimizer)]
+    if variant == "registered twice":
+        with pytest.raises(RuntimeError, match="only be called once"):
+            sparsegrad.register(ddp, optimizer)
+    if variant == "wrapped again":
+        ddp(torch.ones(10)).sum().backward()
+        del ddp
+        ddp = wrap(model, group)
+        states.append(sparsegrad.register(ddp, None))
+    ddp(torch.ones(10)).sum().backward()
+    stepped.grad, before = model.weight.grad, stepped.detach().clone()
+    optimizer.step()
+    return float((before - stepped.detach()).sum() / stepped.grad.sum())
+
+
+@pytest.mark.parametrize(
+    ("variant", "size"), [("master copy", 0.3), ("registered twice", 0.3), ("wrapped again", 0.1)]
+)
+def test_damping_follows_the_hook_that_runs_and_the_optimizer_that_was_passed(pool, variant, size):
+    assert pool.run(1, first_step_size, variant) == [pytest.approx(size)]
+
+
 def damping(weight):
-    follower = optim.Follower([weight], LoopGuard())
+    follower = optim.Follower([weight], [weight], LoopGuard())
+    follower.start()
     follower.damping = True
     return follower
 

@@ -36,7 +36,13 @@ def methods_at(ranks):
 
 
 everywhere = pytest.mark.parametrize(
-    ("ranks", "method"), [(p, m) for p in WORLD_SIZES for m in methods_at(p)], ids=describe
+    ("ranks", "method"),
+    [
+        pytest.param(p, m, marks=[pytest.mark.slow] * (p == 64))
+        for p in WORLD_SIZES
+        for m in methods_at(p)
+    ],
+    ids=describe,
 )
 every_method = pytest.mark.parametrize("method", EVERY_METHOD, ids=describe)
 

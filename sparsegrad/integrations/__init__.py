@@ -5,6 +5,10 @@ from typing import Any
 
 from sparsegrad.hook import register
 
+SAVE_TIMEOUT = (
+    1800  # seconds: frameworks save on every rank, so a rank that is missing is only slow
+)
+
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     """Refuses a misspelt option where it is written, before the framework starts any process."""

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsegrad.hook import HookState, register
-from sparsegrad.integrations import checked_options
+from sparsegrad.integrations import SAVE_TIMEOUT, checked_options
 
 
 class SparsegradCallback(Callback):
@@ -69,7 +69,7 @@ class SparsegradCallback(Callback):
             return self._loaded
         if self._interrupted:  # the other ranks may never come, and the checkpoint must be written
             return self.state.state_dict()
-        return self.state.full_state_dict()
+        return self.state.full_state_dict(SAVE_TIMEOUT)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

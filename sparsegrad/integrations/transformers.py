@@ -10,9 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from sparsegrad import checkpoint
 from sparsegrad.hook import HookState, register
-from sparsegrad.integrations import checked_options
+from sparsegrad.integrations import SAVE_TIMEOUT, checked_options
 
 STATE_FILE = "sparsegrad.pt"
 
@@ -54,7 +53,7 @@ class SparsegradCallback(TrainerCallback):
     ) -> None:
         if self.state is None or self._ddp is None or args.save_only_model:
             return
-        full_state = self.state.full_state_dict()
+        full_state = self.state.full_state_dict(SAVE_TIMEOUT)
         folder = self._run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
         if args.should_save and folder.exists():  # save_total_limit can delete even the newest
             unfinished = folder / f"{STATE_FILE}.partial"
@@ -89,9 +88,4 @@ def _resume(state: HookState, path: Path) -> None:
         f"sparsegrad: {path.parent} has no {path.name}, so the residual starts at zero.",
         stacklevel=1,
     )
-    # An earlier train() may have left a residual, which belongs to other weights.
-    blank = state.full_state_dict()
-    blank.update(steps=0, damped=False)
-    for owed in blank[checkpoint.FULL]["residual"].values():
-        owed.zero_()
-    state.load_state_dict(blank)
+    state.reset()  # an earlier train() may have left a residual, which belongs to other weights

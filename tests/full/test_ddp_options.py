@@ -1,7 +1,9 @@
 """The five promises under DDP's options and on unusual models, for every method."""
 
 import contextlib
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -169,6 +171,51 @@ def test_an_unused_parameters_old_gradient_is_not_counted_again(pool, ddp_option
     assert all(part.any() for part in first)
     for seen in later:
         assert all(map(torch.equal, seen, first))
+
+
+def alternate_heads(group, dtype, ddp_options):
+    """Each head has its own optimizer, so the other's last gradient is never cleared."""
+    model = Branches().to(dtype)
+    model.head.requires_grad_(False)
+    audit = Audit(group, model, "deft", ddp_options=ddp_options, density=1, local_clip=0.01)
+    norms = []
+    for step in range(6):
+        head, inputs = model.branches[step % 2], batch(0, step).to(dtype)
+        inputs[0, 0] = 0.015 * (step % 2)
+        head.zero_grad()
+        (loss_of(audit.ddp, inputs) * (math.inf if step == 2 else 1)).backward()
+        norms.append(float(gradients(head.parameters()).norm()))
+        torch._foreach_mul_([p.grad for p in head.parameters()], 1e4)
+    return norms
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("ddp_options", [UNUSED, UNUSED | VIEWS], ids=["copies", "views"])
+def test_an_unused_parameters_old_gradient_neither_overflows_nor_clips(pool, dtype, ddp_options):
+    expected = [0.01, 0.01, math.nan, 0.01, 0.01, 0.01]
+    norms = pool.run(2, alternate_heads, dtype, ddp_options)[0]
+    assert norms == pytest.approx(expected, rel=1e-4, nan_ok=True)
+
+
+def register_while_accumulating(group):
+    ddp = wrap(Branches(), group, **UNUSED)
+    inputs = batch(group.rank(), 0)
+    with ddp.no_sync():
+        inputs[0, 0] = 0
+        loss_of(ddp, inputs).backward()
+    state = sparsegrad.register(ddp, None)
+    inputs[0, 0] = 0.015
+    loss_of(ddp, inputs).backward()
+    model, residual = ddp.module, weakref.ref(state._residual)
+    del ddp, state
+    gc.collect()
+    return gradients(model.parameters()), residual() is None
+
+
+def test_use_is_tracked_from_before_registration_until_the_model_is_unwrapped(pool):
+    delivered, freed = zip(*pool.run(2, register_while_accumulating), strict=True)
+    assert torch.equal(*delivered)
+    assert all(freed)
 
 
 def mostly_unused(group):

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import math
+from unittest import mock
 
 import pytest
 import torch
@@ -168,6 +170,93 @@ def test_a_skipped_batch_is_caught_even_if_none_of_it_was_delivered(pool):
 def test_accumulating_steps_that_deliver_nothing_is_no_fault(pool):
     [trace] = pool.run(1, accumulate_without_no_sync, sparsegrad.Threshold(1e9))
     assert not trace.delivered[-1].any()
+
+
+def throw_away(group, habit, set_to_none, **options):
+    """The message that stops the loop, if any."""
+    ddp = wrap(mlp(), group)
+    first, rest = (torch.optim.SGD(m.parameters(), 0.1) for m in (ddp.module[0], ddp.module[1:]))
+    sparsegrad.register(ddp, [first, rest], **options)
+
+    def backward(weight=1.0):
+        (weight * loss_of(ddp, batch(group.rank(), 0))).backward()
+
+    def clear():
+        first.zero_grad(set_to_none)
+
+    actions = {
+        "one of two optimizers": [backward, rest.step, clear, backward, first.step],
+        "cleared just before the step": [backward, clear, first.step],
+        "cleared inside the closure": [lambda: first.step(lambda: (backward(), clear()))],
+        "cleared by the closure": [backward, lambda: first.step(lambda: (clear(), backward()))],
+        "skipped for NaN": [
+            backward,
+            lambda: backward(math.nan),
+            ddp.zero_grad,
+            backward,
+            first.step,
+        ],
+        "zero gradients": [lambda: backward(0), lambda: backward(0), first.step, rest.step],
+        "one parameter held back": [
+            backward,
+            lambda: setattr(ddp.module[0].bias, "grad", None),
+            first.step,
+        ],
+    }
+    try:
+        for action in actions[habit]:
+            action()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "one of two optimizers",
+        "cleared just before the step",
+        "cleared inside the closure",
+        "cleared by the closure",
+    ],
+)
+def test_other_ways_to_throw_gradients_away(pool, habit, set_to_none):
+    for message in pool.run(2, throw_away, habit, set_to_none):
+        assert "allow_cleared_gradients=True" in message
+    assert pool.run(2, throw_away, habit, set_to_none, allow_cleared_gradients=True) == [None] * 2
+
+
+@pytest.mark.parametrize("density", [1e-9, 0.01, 0.9])
+@pytest.mark.parametrize("habit", ["skipped for NaN", "zero gradients", "one parameter held back"])
+def test_sound_loops_are_not_stopped(pool, habit, density):
+    assert pool.run(2, throw_away, habit, False, density=density) == [None] * 2
+
+
+def interrupted(group, method, at_step):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    audit = Audit(group, model, method, optimizer)
+    for step in range(5):
+        optimizer.zero_grad()
+        audit.step(lambda model, step=step: loss_of(model, batch(audit.rank, step)).backward())
+        if step == at_step:
+            with (
+                mock.patch.object(torch.optim.SGD, "_init_group", side_effect=KeyboardInterrupt),
+                pytest.raises(KeyboardInterrupt),
+            ):
+                optimizer.step()
+            [saved] = optimizer.state_dict()["param_groups"]
+            assert (saved["lr"], saved["momentum"]) == (0.05, 0.9)
+        optimizer.step()
+    return audit.trace, vector(model.parameters())
+
+
+@every_method
+def test_an_interrupt_inside_step_changes_nothing(pool, method):
+    traces, weights = zip(*pool.run(2, interrupted, method, 2), strict=True)
+    assert_kept(traces)
+    assert torch.equal(weights[0], pool.run(2, interrupted, method, None)[0][1])
 
 
 def gan(group, method, with_the_fix):
