@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--density", type=float, default=0.01)
-    parser.add_argument("--lr", type=float, default=3)
+    parser.add_argument("--lr", type=float, default=8)
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
     dense, sparse = run(False, arguments), run(True, arguments)

@@ -38,7 +38,7 @@ def methods_at(ranks):
 everywhere = pytest.mark.parametrize(
     ("ranks", "method"),
     [
-        pytest.param(p, m, marks=[pytest.mark.slow] * (p == 64))
+        pytest.param(p, m, marks=[pytest.mark.slow] * (p > 7))
         for p in WORLD_SIZES
         for m in methods_at(p)
     ],

@@ -46,8 +46,8 @@ def alike_on_all_ranks(shapes, rank, step):
     [(5, SparDL()), (4, SparDL(2)), (4, SparDL(4, "bruck")), (6, SparDL(3)), (6, SparDL(6))],
     ids=str,
 )
-def test_the_result_is_nearly_full(world, ranks, method, gradients):
-    traces = world(ranks, trace, gradients, steps=100, method=method, density=0.05)
+def test_the_result_is_nearly_full(ranks, method, gradients):
+    traces = threads.run(ranks, trace, gradients, steps=100, method=method, density=0.05)
     assert_kept(traces)
     k = round(0.05 * entries(SHAPES))
     counts = [int(delivered.count_nonzero()) for delivered in traces[0].delivered]

@@ -1,5 +1,6 @@
 """ExDyna (Yoon and Oh, arXiv:2402.13781)."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ LOAD_MEMORY = 4  # steps
 # How far beyond its expected share of k a partition looks for candidates.
 HEADROOM = 2
 
+# A rank that is a little over this multiple of the mean load is trimmed to it. One that is far over
+# is not: that is skew, which the allocation has to see.
+MOST_LOAD = 1.125
+MOST_TRIMMED = 1.25
+
 
 @dataclass(frozen=True)
 class ExDyna(Method):
@@ -40,10 +46,7 @@ class ExDyna(Method):
         checks.whole_number("blocks", self.blocks, least=1)
 
     def reduce(self, step: Step) -> Sparse:
-        block_length = BLOCK_MULTIPLE * math.ceil(step.entries / (self.blocks * BLOCK_MULTIPLE))
-        edges = (
-            torch.arange(self.blocks + 1, device="cpu").mul_(block_length).clamp_(max=step.entries)
-        )
+        edges = _block_edges(step.entries, self.blocks)
         partitions = _allocate(step, edges)
 
         candidates = step.select(partitions)
@@ -57,6 +60,13 @@ class ExDyna(Method):
         earlier = step.memory.get("loads", loads)
         step.memory["loads"] = earlier + (loads - earlier) // LOAD_MEMORY
         return step.average(positions)
+
+
+@functools.lru_cache(maxsize=8)
+def _block_edges(entries: int, blocks: int) -> Tensor:
+    units = math.ceil(entries / BLOCK_MULTIPLE)
+    edges = torch.arange(blocks + 1, device="cpu") * units // blocks * BLOCK_MULTIPLE
+    return edges.clamp_(max=entries)
 
 
 def _allocate(step: Step, edges: Tensor) -> list[Segment]:
@@ -86,14 +96,27 @@ def _scale_threshold(step: Step, values: Tensor) -> list[int]:
     own_counts = step.ops.count_reaching(values, rungs)
     counts = step.agree(own_counts.int() if step.k < 2**31 else own_counts)
 
-    rung = int((counts.sum(0) >= step.k).sum()) - 1  # the highest that k reach
+    rung, shares = _shares_at_threshold(counts, step.k)
     if rms > 0:
         step.memory["threshold_ratio"] = max(LEAST_RATIO, ratio * LADDER[max(1, rung)])
 
-    # The threshold lies between this rung and the next. All above it are taken, and the rest of k
-    # is shared in proportion to what the ranks have between the two.
-    above = counts[:, rung + 1].tolist() if rung + 1 < len(LADDER) else [0] * step.ranks
+    # Even a balanced partition's count scatters by its square root, which no cut can foresee.
+    most = max(math.ceil(step.k / len(step.owners)), int(MOST_LOAD * step.k / len(step.owners)))
+    trimmed = counts.clamp(max=most)
+    if most < max(shares) <= MOST_TRIMMED * most and int(trimmed[:, 0].sum()) >= step.k:
+        _, shares = _shares_at_threshold(trimmed, step.k)
+    return shares
+
+
+def _shares_at_threshold(counts: Tensor, k: int) -> tuple[int, list[int]]:
+    """The highest rung that k entries reach, and how many of those each rank takes.
+
+    The threshold lies between that rung and the next. All above it are taken, and the rest of k is
+    shared in proportion to what the ranks have between the two.
+    """
+    rung = int((counts.sum(0) >= k).sum()) - 1
+    above = counts[:, rung + 1].tolist() if rung + 1 < len(LADDER) else [0] * len(counts)
     between = [reach - sure for reach, sure in zip(counts[:, rung].tolist(), above, strict=True)]
-    rest, undecided = step.k - sum(above), sum(between)
+    rest, undecided = k - sum(above), sum(between)
     dealt = [rest * upto // undecided for upto in itertools.accumulate(between, initial=0)]
-    return [sure + dealt[rank + 1] - dealt[rank] for rank, sure in enumerate(above)]
+    return rung, [sure + dealt[rank + 1] - dealt[rank] for rank, sure in enumerate(above)]
