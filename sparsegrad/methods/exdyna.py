@@ -33,7 +33,7 @@ HEADROOM = 2
 # A rank that is a little over this multiple of the mean load is trimmed to it. One that is far over
 # is not: that is skew, which the allocation has to see.
 MOST_LOAD = 1.125
-MOST_TRIMMED = 1.25
+MOST_TRIMMED = 1.1
 
 
 @dataclass(frozen=True)
