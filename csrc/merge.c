@@ -6,13 +6,12 @@
 static int64_t append(const sg_sparse *to, int64_t count, const sg_sparse *from, int64_t next) {
     for (; next < from->count; next++, count++) {
         to->positions[count] = from->positions[next];
-        if (to->values) ((float *)to->values)[count] = ((const float *)from->values)[next];
+        if (to->values) ((float *)to->values)[count] = sg_load(from->values, from->dtype, next);
     }
     return count;
 }
 
 int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum) {
-    const float *a_values = a->values, *b_values = b->values;
     float *sums = sum->values;
     int64_t i = 0, j = 0, count = 0;
     while (i < a->count && j < b->count) {  // no branch on the positions: it would be random
@@ -20,8 +19,8 @@ int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum) {
         uint32_t has_a = from_a <= from_b, has_b = from_b <= from_a;
         sum->positions[count] = sg_min(from_a, from_b);
         if (sums) {
-            sums[count] = sg_from_bits(sg_bits(a_values[i]) & -has_a) +
-                          sg_from_bits(sg_bits(b_values[j]) & -has_b);
+            sums[count] = sg_from_bits(sg_bits(sg_load(a->values, a->dtype, i)) & -has_a) +
+                          sg_from_bits(sg_bits(sg_load(b->values, b->dtype, j)) & -has_b);
         }
         i += has_a;
         j += has_b;

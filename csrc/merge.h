@@ -5,7 +5,7 @@
 
 #include "scatter.h"
 
-// The sum of two float32 sparse vectors, or just the union of their positions if `sum` has no
+// The float32 sum of two sparse vectors, or just the union of their positions if `sum` has no
 // values. `sum` needs room for both. Returns its count.
 int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum);
 

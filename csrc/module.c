@@ -242,14 +242,15 @@ FUNCTION(deliver) { return move(args, SG_DELIVER); }
 FUNCTION(merge) {
     sg_tensor positions[3], values[3] = {{0}};  // two terms, then their sum
     if (!PyArg_ParseTuple(args, "O&O&O&|(O&O&O&)", as_int64, &positions[0], as_int64, &positions[1],
-                          as_int64, &positions[2], as_float32, &values[0], as_float32, &values[1],
+                          as_int64, &positions[2], as_floats, &values[0], as_floats, &values[1],
                           as_float32, &values[2])) {
         return NULL;
     }
     sg_sparse lists[3];
     for (int i = 0; i < 3; i++) {
         if (values[i].data && values[i].length != positions[i].length) return fail(WRONG_LENGTH);
-        lists[i] = (sg_sparse){positions[i].data, values[i].data, SG_FLOAT32, positions[i].length};
+        lists[i] =
+            (sg_sparse){positions[i].data, values[i].data, values[i].dtype, positions[i].length};
     }
     if (lists[2].count < lists[0].count + lists[1].count) return fail(WRONG_LENGTH);
     int64_t count;

@@ -80,13 +80,14 @@ class SparDL(Method):
         ledger = Ledger(step)
         _reduce_scatter(step, ledger, teammates, blocks)
         combine = _combine_recursively if self._recursive else _combine_by_bruck
-        kept = combine(step, ledger, counterparts, blocks[place])
-        messages = _all_gather(step, teammates, block_format.pack(kept, place), block_format.sizes)
+        kept = block_format.pack(combine(step, ledger, counterparts, blocks[place]), place)
+        messages = _all_gather(step, teammates, kept, block_format.sizes)
         positions, sums = block_format.unpack(messages)
         if not self._recursive:  # drop the zeros that filled short blocks
-            positions, sums = positions[sums != 0], sums[sums != 0]
+            nonzero = sums.nonzero().view(-1)
+            positions, sums = positions[nonzero], sums[nonzero]
         ledger.restore_outside(positions)
-        return Sparse(positions, sums.float() / step.ranks)
+        return Sparse(positions, sums.float().div_(step.ranks))
 
 
 class Ledger:
@@ -98,10 +99,11 @@ class Ledger:
 
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._earlier: list[Sparse] = []
+        self._earlier: list[tuple[Tensor, Tensor]] = []  # positions, and the values that they had
 
     def _note(self, positions: Tensor) -> None:
-        self._earlier.append(Sparse(positions, self._step.residual.read(positions)))
+        compact = positions.int() if self._step.entries < 2**31 else positions
+        self._earlier.append((compact, self._step.residual.read(positions)))
 
     def take_top(self, blocks: Sequence[Segment]) -> Sparse:
         positions = self._step.select(blocks)
@@ -112,20 +114,26 @@ class Ledger:
         self._note(pairs.positions)
         self._step.residual.add(*pairs)
 
-    def cut(self, sums: Sparse, quota: int, holders: int) -> Sparse:
+    def cut(self, sums: Sparse, quota: int, holders: int, last: bool) -> Sparse:
         """The top of `sums`, for the wire. `holders` ranks drop the same, so each keeps a share."""
         top = self._step.ops.topk(sums.values, quota)
+        exact = sums.values[top]
         largest = torch.finfo(self._step.wire_dtype).max
-        values = sums.values[top].clamp_(-largest, largest).to(self._step.wire_dtype)
-        dropped = sums.values.index_add(0, top, values.float(), alpha=-1)
-        self.add(Sparse(sums.positions, dropped / holders))
-        return Sparse(sums.positions[top], values)
+        values = exact.to(self._step.wire_dtype, copy=True).clamp_(-largest, largest)
+        rounded_off = exact.sub_(values)
+        positions = sums.positions[top]
+        if last:  # these are the block's result, and nothing dropped elsewhere would stand
+            self._step.residual.add(positions, rounded_off.div_(holders))
+        else:
+            self.add(Sparse(sums.positions, sums.values.index_copy(0, top, rounded_off) / holders))
+        return Sparse(positions, values)
 
     def restore_outside(self, result: Tensor) -> None:
         residual = self._step.residual
         inside = residual.read(result)
-        for pairs in reversed(self._earlier):
-            residual.write(*pairs)
+        while self._earlier:
+            positions, values = self._earlier.pop()
+            residual.write(positions.long(), values)
         residual.write(result, inside)
 
 
@@ -182,11 +190,15 @@ def _combine_recursively(step: Step, ledger: Ledger, peers: range, block: Segmen
     kept = ledger.take_top([block])
     for distance in _distances(len(peers)):
         partner = peers[team ^ distance]
-        received = step.exchange.swap(
-            pair_format.pack(kept), partner, partner, pair_format.sizes[0]
+        size = pair_format.sizes[0]
+        kept = step.ops.merge(
+            kept,
+            pair_format.unpack(
+                [step.exchange.swap(pair_format.pack(kept), partner, partner, size)]
+            ),
         )
-        sums = step.ops.merge(kept, pair_format.unpack([received]))
-        kept = ledger.cut(sums, block.quota, holders=2 * distance)
+        holders = 2 * distance
+        kept = ledger.cut(kept, block.quota, holders, last=holders == len(peers))
     return kept
 
 
@@ -195,18 +207,28 @@ def _combine_by_bruck(step: Step, ledger: Ledger, peers: range, block: Segment) 
     teams = len(peers)
     share = step.memory.setdefault("share", 1 / teams)  # h / quota, which outlasts a change of k
     top = block._replace(quota=min(block.quota, max(1, round(share * block.quota))))
-    top_format = PairFormat(step.ops, step.wire_dtype, [[top]] * teams)
-    message = top_format.pack(ledger.take_top([top]))
-    positions, values = top_format.unpack(_all_gather(step, peers, message, top_format.sizes))
-    terms = map(Sparse, positions.view(teams, top.quota), values.view(teams, top.quota))
-    sums = functools.reduce(step.ops.merge, terms)  # in team order, so that teams stay identical
-
+    sums = _sum_of_tops(step, ledger, peers, top)
     if block.quota:
         _move_share(step, teams, block.quota, union=len(sums.positions))
-    if len(sums.positions) < block.quota:  # the team expects a message of the quota's size
-        filler = torch.arange(block.start, block.start + block.quota, device=positions.device)
-        sums = step.ops.merge(sums, Sparse(filler, torch.zeros_like(filler, dtype=torch.float32)))
-    return ledger.cut(sums, block.quota, holders=teams)
+    if (missing := block.quota - len(sums.positions)) > 0:  # the team expects a full message
+        sums = step.ops.merge(sums, _zeros_beside(sums.positions, block.start, missing))
+    return ledger.cut(sums, block.quota, holders=teams, last=True)
+
+
+def _sum_of_tops(step: Step, ledger: Ledger, peers: range, top: Segment) -> Sparse:
+    top_format = PairFormat(step.ops, step.wire_dtype, [[top]] * len(peers))
+    message = top_format.pack(ledger.take_top([top]))
+    pairs = top_format.unpack(_all_gather(step, peers, message, top_format.sizes))
+    terms = map(Sparse, *(half.view(len(peers), top.quota) for half in pairs))
+    return functools.reduce(step.ops.merge, terms)  # in team order, so that teams stay identical
+
+
+def _zeros_beside(taken: Tensor, start: int, count: int) -> Sparse:
+    """At the first `count` positions from `start` that are not taken."""
+    free = torch.arange(start, start + count, device=taken.device)
+    free_before = torch.arange(0, -len(taken), -1, device=taken.device).add_(taken)
+    free += torch.searchsorted(free_before, free, right=True)
+    return Sparse(free, torch.zeros_like(free, dtype=torch.float32))
 
 
 def _move_share(step: Step, teams: int, quota: int, union: int) -> None:

@@ -111,7 +111,7 @@ def union(a: Tensor, b: Tensor) -> Tensor:
 def merge(a: Sparse, b: Sparse) -> Sparse:
     positions = empty(a.positions.numel() + b.positions.numel())
     sums = empty(positions.numel(), dtype=torch.float32)
-    values = raw(a.values.float()), raw(b.values.float()), raw(sums)
+    values = raw(a.values), raw(b.values), raw(sums)
     count = _core.merge(raw(a.positions), raw(b.positions), raw(positions), values)
     return Sparse(positions[:count], sums[:count])
 

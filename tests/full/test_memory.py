@@ -1,6 +1,9 @@
 """The hook's memory beyond plain DDP, as Linux counts it."""
 
+import ctypes
+import gc
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,11 +19,31 @@ from support.audit import METHODS, batch, loss_of, mlp
 pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
 
 WIDTH, LAYERS, DENSITY = 1600, 10, 0.02
+M_MMAP_THRESHOLD = -3
 ENTRIES = LAYERS * WIDTH * WIDTH
 
 
 def memory(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def allocated():
+    """Live bytes in C's heap and, at 64 a block, Python's. Resident size wanders with gaps."""
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    info = mallinfo()
+    return info.in_use + info.mapped + 64 * sys.getallocatedblocks()
 
 
 def train(ddp, optimizer, steps, shape):
@@ -31,6 +54,8 @@ def train(ddp, optimizer, steps, shape):
 
 
 def peak(group, method):
+    # Or glibc would hold on to freed gradients at random, with the hook and without.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * 1024)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)  # DDP at its leanest
     optimizer = torch.optim.SGD(ddp.parameters(), 1e-3)
@@ -66,12 +91,14 @@ def growth(group, method):
     ddp = DistributedDataParallel(mlp(), process_group=group, find_unused_parameters=True)
     optimizer = torch.optim.SGD(ddp.parameters(), 0.01, momentum=0.9)
     sparsegrad.register(ddp, optimizer, method=method, density=0.05)
-    train(ddp, optimizer, range(200), (8, 12))
-    before = memory("RssAnon")
-    train(ddp, optimizer, range(200, 2200), (8, 12))
-    return memory("RssAnon") - before
+    train(ddp, optimizer, range(600), (8, 12))  # until PyTorch's log of collectives is full
+    before = allocated()
+    train(ddp, optimizer, range(600, 2600), (8, 12))
+    return allocated() - before
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_it_is_flat_over_2000_steps(pool, name):
-    assert max(pool.run(2, growth, METHODS[name])) < 200_000  # a tensor a step would be 600 kB
+    grown = max(pool.run(2, growth, METHODS[name]))
+    print(f"{grown} bytes")
+    assert grown < 200_000  # a tensor a step would be 600 kB
