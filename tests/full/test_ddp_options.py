@@ -100,7 +100,7 @@ SCENARIOS = {
     "mixed dtypes": (lambda: ManyTypes(torch.bfloat16, torch.float16), {}),
     "float64, complex and COO": (
         lambda: ManyTypes(torch.float64, torch.complex64, sparse=True),
-        {},
+        {"init_sync": False},  # Gloo in PyTorch 2.8 cannot broadcast complex parameters
     ),
 }
 

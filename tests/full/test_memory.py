@@ -18,7 +18,7 @@ from support.audit import METHODS, batch, loss_of, mlp
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
 
-WIDTH, LAYERS, DENSITY = 1600, 10, 0.02
+WIDTH, LAYERS, DENSITY = 1600, 10, 0.05
 M_MMAP_THRESHOLD = -3
 ENTRIES = LAYERS * WIDTH * WIDTH
 
