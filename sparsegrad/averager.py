@@ -155,7 +155,7 @@ class Averager:
 
 def _squared_norm(layer: Tensor) -> float:
     values = layer.coalesce().values() if layer.is_sparse else layer
-    return float(values.double().norm().square())
+    return float(values.abs().double().norm().square())
 
 
 def _multiply(tensors: Sequence[Tensor], factor: float) -> None:

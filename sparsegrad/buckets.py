@@ -84,8 +84,9 @@ class Collector:
     def _dense_layers(self, arrivals: list[_Arrival]) -> list[Tensor]:
         views: dict[int, Tensor] = {}
         for buffer, parameters, _ in arrivals:
-            sizes = [p.numel() * (1 + p.is_complex()) for p in parameters]  # complex comes as real
-            parts = [buffer] if buffer.is_sparse else buffer.split(sizes)
+            # Counted in bytes, because DDP may hand over complex numbers as pairs of reals.
+            sizes = [p.nbytes // buffer.element_size() for p in parameters]
+            parts = [buffer] if buffer.is_sparse else buffer.view(-1).split(sizes)
             views.update(zip(map(id, parameters), parts, strict=True))
         if views.keys() != set(map(id, self.always_dense.values())):
             raise RuntimeError(_CHANGED_PARAMETERS)
