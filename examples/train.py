@@ -4,122 +4,110 @@ torchrun --nproc-per-node 2 examples/train.py --task resnet18-cifar10 --data DIR
 """
 
 import argparse
-import itertools
+import dataclasses
+import os
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn import functional
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, Subset
-from tqdm import tqdm
+from torch.optim import Optimizer
 
-import sparsegrad
-from tasks import TASKS, Task
+from hooks import BASELINES, BaselineHook, Hook, SparseHook
+from loaders.download import Archive, download
+from loop import Run
+from options import method_of, parse_arguments
+from records import Records
+from tasks import TASKS, Recipe, Task, archive_of
 
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
+# What may differ between a run and its resumption.
+NOT_SETTINGS = ("data", "download", "output", "resume", "max_steps", "tensorboard")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+def join_ranks() -> torch.device:
+    """NCCL if this node has a GPU for each of its ranks, or else Gloo on the CPU."""
+    if "LOCAL_RANK" not in os.environ:
+        sys.exit("error: start this script with torchrun --nproc-per-node RANKS")
+    if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def download_on_each_node(archive: Archive, arguments: argparse.Namespace) -> None:
+    """Rank 0 goes first, in case the nodes share a disk."""
+    is_first, leads_node = dist.get_rank() == 0, os.environ["LOCAL_RANK"] == "0"
+    for is_turn in (is_first, leads_node and not is_first):
+        if is_turn:
+            download(archive, arguments.data)
+        dist.barrier()
+
+
+def make_task(arguments: argparse.Namespace) -> Task:
+    small = arguments.preset == "small"
+    if arguments.download:
+        download_on_each_node(archive_of(arguments.task, small), arguments)
+    torch.manual_seed(arguments.seed)
+    task = TASKS[arguments.task](arguments.data, small)
+    fields = (field.name for field in dataclasses.fields(Recipe))
+    changes = {name: x for name in fields if (x := getattr(arguments, name, None)) is not None}
+    if arguments.steps:
+        changes["epochs"] = 0
+    task.recipe = dataclasses.replace(task.recipe, **changes)
+    return task
+
+
+def make_hook(task: Task, optimizer: Optimizer, arguments: argparse.Namespace) -> Hook:
+    local_clip = task.recipe.local_clip or None
+    if arguments.method in BASELINES:
+        return BaselineHook(task.model, arguments.method, arguments.powersgd_rank, local_clip)
+    return SparseHook(
+        task.model,
+        None if arguments.plain else optimizer,
+        method=method_of(arguments),
+        density=task.recipe.density,
+        local_clip=local_clip,
     )
-    add = parser.add_argument
-    add("--task", required=True, choices=TASKS)
-    add("--data", required=True, type=Path, help="the folder that holds the unpacked data sets")
-    add("--method", default="auto", help="a sparsegrad method, or 'dense' for plain DDP")
-    add("--density", default=0.01, type=float, help="the share of the gradient to send")
-    add("--epochs", type=positive, help="the length of the run; the schedule scales with it")
-    add("--max-steps", type=positive, help="stop early, leaving the schedule as it is")
-    add("--seed", default=0, type=int)
-    return parser.parse_args()
 
 
-def endless_batches(loader: DataLoader, sampler: DistributedSampler) -> Iterator[list[Tensor]]:
-    for epoch in itertools.count():
-        sampler.set_epoch(epoch)
-        yield from loader
+def prepare(arguments: argparse.Namespace, device: torch.device) -> Run:
+    task = make_task(arguments)
+    task.model.to(device)
+    optimizer = task.make_optimizer(lr=task.recipe.lr)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: task.lr_factor(step))
+    hook = make_hook(task, optimizer, arguments)
+
+    settings = {
+        **{name: value for name, value in vars(arguments).items() if name not in NOT_SETTINGS},
+        **dataclasses.asdict(task.recipe),
+        "ranks": dist.get_world_size(),
+        "steps": task.steps,
+        "parameters": sum(parameter.numel() for parameter in task.model.parameters()),
+        "training_examples": len(task.train_set),
+    }
+    records = Records(arguments.output, settings, arguments.resume)
+    run = Run(task, hook, optimizer, scheduler, records, arguments.seed)
+    if saved := records.start(arguments.tensorboard):
+        run.restore(saved)
+    return run
 
 
-def traffic(state: sparsegrad.HookState | None, dense_bytes: float) -> dict[str, str]:
-    """The progress bar's density and bytes. Plain DDP keeps no count, so we work its bytes out."""
-    density = state.stats.last.density if state else 1
-    sent = state.stats.total.bytes_sent if state else dense_bytes
-    return {"density": f"{density:.3g}", "sent": tqdm.format_sizeof(sent, "B")}
-
-
-def train(
-    task: Task,
-    ddp: DistributedDataParallel,
-    state: sparsegrad.HookState | None,
-    arguments: argparse.Namespace,
-) -> None:
-    sampler: DistributedSampler = DistributedSampler(task.train_set, seed=arguments.seed)
-    loader = DataLoader(task.train_set, task.batch_size, sampler=sampler)
-    planned = (arguments.epochs or task.epochs) * len(loader)
-    milestones = [round(fraction * planned) for fraction in task.decay_at]
-    scheduler = torch.optim.lr_scheduler.MultiStepLR(task.optimizer, milestones)
-    steps = min(planned, arguments.max_steps or planned)
-    ranks = dist.get_world_size()
-    all_reduce_bytes = 2 * (ranks - 1) / ranks * sum(p.nbytes for p in ddp.parameters())
-
-    batches = itertools.islice(endless_batches(loader, sampler), steps)
-    progress = tqdm(batches, total=steps, unit="step", disable=dist.get_rank() != 0)
-    for step, (inputs, labels) in enumerate(progress, start=1):
-        task.optimizer.zero_grad()
-        loss = functional.cross_entropy(ddp(inputs), labels)
-        loss.backward()
-        task.optimizer.step()
-        scheduler.step()
-        shown = {"loss": f"{loss.item():.3f}", **traffic(state, step * all_reduce_bytes)}
-        progress.set_postfix(shown, refresh=False)
-
-
-@torch.no_grad()
-def test_accuracy(task: Task) -> float:
-    """The ranks share the test set, and each example counts once."""
-    for buffer in task.model.buffers():  # each rank has its own batch-norm statistics
-        dist.broadcast(buffer, src=0)
-    task.model.eval()
-    examples = len(task.test_set)
-    share = Subset(task.test_set, range(dist.get_rank(), examples, dist.get_world_size()))
-    correct = torch.tensor(0)
-    for inputs, labels in DataLoader(share, task.batch_size):
-        correct += (task.model(inputs).argmax(1) == labels).sum()
-    dist.all_reduce(correct)
-    return int(correct) / examples
-
-
-def main(arguments: argparse.Namespace) -> None:
-    torch.manual_seed(arguments.seed + dist.get_rank())  # DDP starts all from rank 0's weights
+def train(arguments: argparse.Namespace, device: torch.device) -> None:
     try:
-        task = TASKS[arguments.task](arguments.data)
-        ddp = DistributedDataParallel(task.model)
-        state = None
-        if arguments.method != "dense":
-            state = sparsegrad.register(
-                ddp, task.optimizer, method=arguments.method, density=arguments.density
-            )
+        run = prepare(arguments, device)
     except (OSError, ValueError) as error:
         sys.exit(f"train.py: error: {error}")
-
-    train(task, ddp, state, arguments)
-    accuracy = test_accuracy(task)
+    scores = run.train(min(run.task.steps, arguments.max_steps or run.task.steps))
     if dist.get_rank() == 0:
-        if state:
-            print(state.stats)
-        print(f"test accuracy: {accuracy:.2%}")
+        if isinstance(run.hook, SparseHook):
+            print(run.hook.state.stats)
+        for name, score in scores.items():
+            print(f"test {name}: {score:{'.2f' if name == 'perplexity' else '.2%'}}")
+        print(f"records: {arguments.output}", flush=True)
 
 
 if __name__ == "__main__":
-    parsed = parse_arguments()
-    dist.init_process_group("gloo")
-    main(parsed)
+    train(parse_arguments(), join_ranks())
     dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """What a training script calls: `register`, and the state that it returns."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -89,6 +90,10 @@ class HookState:
         if any(parameter is dense for dense in self._collector.always_dense.values()):
             return torch.zeros_like(parameter, dtype=torch.float32)
         raise ValueError("this tensor is not a parameter whose gradient the DDP model averages")
+
+    def residual_norm(self) -> float:
+        """The L2 norm of all that this rank still owes. It reads the residual once."""
+        return math.sqrt(self._residual.flat.dot(self._residual.flat))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, which resumes bit for bit. It does not communicate."""

@@ -1,4 +1,6 @@
-"""ResNet-18 for 32x32 images: a 3x3 stem and no max-pool."""
+"""ResNets for 32x32 images: a 3x3 stem and no max-pool."""
+
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -22,13 +24,21 @@ class BasicBlock(nn.Module):
         return (self.branch(images) + self.shortcut(images)).relu_()
 
 
-def resnet18(classes: int = 10, width: int = 64) -> nn.Sequential:
+def _resnet(depths: Sequence[int], width: int, stem_stride: int, classes: int) -> nn.Sequential:
+    """Each stage after the first halves the image and doubles the width."""
+    layers: list[nn.Module] = [_conv_norm(3, width, 3, stem_stride), nn.ReLU(inplace=True)]
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            stride = 2 if stage and not block else 1
+            layers.append(BasicBlock(width, width * stride, stride))
+            width *= stride
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
+
+
+def resnet18(classes: int = 10, width: int = 64, stem_stride: int = 1) -> nn.Sequential:
     """11,173,962 parameters at the defaults."""
-    layers: list[nn.Module] = [_conv_norm(3, width, 3, 1), nn.ReLU(inplace=True)]
-    channels = width
-    for stride in (1, 2, 2, 2):
-        layers.append(BasicBlock(channels, channels * stride, stride))
-        channels *= stride
-        layers.append(BasicBlock(channels, channels, 1))
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)]
-    return nn.Sequential(*layers, *head)
+    return _resnet((2, 2, 2, 2), width, stem_stride, classes)
+
+
+def resnet20(classes: int = 10, width: int = 16, stem_stride: int = 1) -> nn.Sequential:
+    return _resnet((3, 3, 3), width, stem_stride, classes)

@@ -47,7 +47,7 @@ class ExDyna(Method):
 
     def reduce(self, step: Step) -> Sparse:
         edges = _block_edges(step.entries, self.blocks)
-        partitions = _allocate(step, edges)
+        partitions = self._allocate(step, edges)
 
         candidates = step.select(partitions)
         values = step.residual.read(candidates)
@@ -61,31 +61,35 @@ class ExDyna(Method):
         step.memory["loads"] = earlier + (loads - earlier) // LOAD_MEMORY
         return step.average(positions)
 
+    def cut(self, loads: Tensor, parts: int) -> Tensor:
+        """The `parts + 1` block numbers that bound the partitions, given each block's load."""
+        return plan.balance_blocks(loads, parts)
+
+    def _allocate(self, step: Step, edges: Tensor) -> list[Segment]:
+        """The partitions. Their quotas are the most that each may put forward."""
+        known = step.memory.get("loads")
+        loads = edges.diff() if known is None else known
+        cuts = self.cut(loads, len(step.owners))
+        starts = edges[cuts].tolist()
+        load_before = torch.cat([loads.new_zeros(1), loads.cumsum(0)])[cuts].tolist()
+
+        unlimited, limited = [], []
+        for i, owner in enumerate(step.owners):
+            length = starts[i + 1] - starts[i]
+            load = max(load_before[i + 1] - load_before[i], load_before[-1] // len(step.owners))
+            expected = step.k * load // max(1, load_before[-1]) + 1
+            whole = Segment(starts[i], length, min(length, step.k), owner)
+            unlimited.append(whole)
+            limited.append(whole._replace(quota=min(whole.quota, HEADROOM * expected)))
+        enough = sum(part.quota for part in limited) >= step.k
+        return limited if known is not None and enough else unlimited
+
 
 @functools.lru_cache(maxsize=8)
 def _block_edges(entries: int, blocks: int) -> Tensor:
     units = math.ceil(entries / BLOCK_MULTIPLE)
     edges = torch.arange(blocks + 1, device="cpu") * units // blocks * BLOCK_MULTIPLE
     return edges.clamp_(max=entries)
-
-
-def _allocate(step: Step, edges: Tensor) -> list[Segment]:
-    """Partitions of equal recent load. Their quotas are the most that each may put forward."""
-    known = step.memory.get("loads")
-    loads = edges.diff() if known is None else known
-    cuts = plan.balance_blocks(loads, len(step.owners))
-    starts = edges[cuts].tolist()
-    load_before = torch.cat([loads.new_zeros(1), loads.cumsum(0)])[cuts].tolist()
-
-    unlimited, limited = [], []
-    for i, owner in enumerate(step.owners):
-        length = starts[i + 1] - starts[i]
-        load = max(load_before[i + 1] - load_before[i], load_before[-1] // len(step.owners))
-        expected = step.k * load // max(1, load_before[-1]) + 1
-        unlimited.append(Segment(starts[i], length, min(length, step.k), owner))
-        limited.append(Segment(starts[i], length, min(length, step.k, HEADROOM * expected), owner))
-    enough = sum(part.quota for part in limited) >= step.k
-    return limited if known is not None and enough else unlimited
 
 
 def _scale_threshold(step: Step, values: Tensor) -> list[int]:
