@@ -236,6 +236,8 @@ FUNCTION(take) { return move(args, SG_TAKE); }
 FUNCTION(write) { return move(args, SG_WRITE); }
 FUNCTION(add) { return move(args, SG_ADD); }
 FUNCTION(deliver) { return move(args, SG_DELIVER); }
+FUNCTION(gather) { return move(args, SG_GATHER); }
+FUNCTION(scatter) { return move(args, SG_SCATTER); }
 
 // Merging.
 
@@ -371,6 +373,8 @@ static PyMethodDef functions[] = {
     ENTRY(write),
     ENTRY(add),
     ENTRY(deliver),
+    ENTRY(gather),
+    ENTRY(scatter),
     ENTRY(merge),
     ENTRY(average),
     ENTRY(pool_norms),

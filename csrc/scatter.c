@@ -21,13 +21,19 @@ SG_INLINE void visit(const sg_model *model, sg_sparse list, sg_move what, float 
             int64_t at = list.positions[i] - piece.start;
             int64_t ahead = list.positions[sg_min(i + SG_LOOKAHEAD, list.count - 1)] - piece.start;
             ahead = sg_min(ahead, piece.length);
-            __builtin_prefetch(what == SG_DELIVER ? sg_at(piece.gradient, piece.dtype, ahead)
+            __builtin_prefetch(what >= SG_DELIVER ? sg_at(piece.gradient, piece.dtype, ahead)
                                                   : piece.residual + ahead);
             float *owed = piece.residual + at;
             if (what == SG_READ) sg_store(list.values, list.dtype, i, *owed);
             if (what == SG_TAKE) *owed -= sg_store(list.values, list.dtype, i, *owed);
             if (what == SG_WRITE) *owed = sg_load(list.values, list.dtype, i);
             if (what == SG_ADD) *owed += sg_load(list.values, list.dtype, i);
+            if (what == SG_GATHER) {
+                sg_store(list.values, list.dtype, i, sg_load(piece.gradient, piece.dtype, at));
+            }
+            if (what == SG_SCATTER) {
+                sg_store(piece.gradient, piece.dtype, at, sg_load(list.values, list.dtype, i));
+            }
             if (what == SG_DELIVER) {
                 float rest = sg_hand_over(&piece, at, sg_load(list.values, list.dtype, i), scale);
                 if (rest != 0) *owed += rest;  // mostly zero, which spares a second cache miss
@@ -45,6 +51,8 @@ sg_error sg_move_values(const sg_model *model, const sg_sparse *list, sg_move wh
         case SG_WRITE: visit(model, *list, SG_WRITE, scale); break;
         case SG_ADD: visit(model, *list, SG_ADD, scale); break;
         case SG_DELIVER: visit(model, *list, SG_DELIVER, scale); break;
+        case SG_GATHER: visit(model, *list, SG_GATHER, scale); break;
+        case SG_SCATTER: visit(model, *list, SG_SCATTER, scale); break;
     }
     return NULL;
 }

@@ -18,6 +18,8 @@ typedef enum {
     SG_WRITE,    // residual = values
     SG_ADD,      // residual += values
     SG_DELIVER,  // gradient = scale * values; the residual gains what the gradient cannot hold
+    SG_GATHER,   // values = gradient
+    SG_SCATTER,  // gradient = values
 } sg_move;
 
 sg_error sg_move_values(const sg_model *model, const sg_sparse *list, sg_move what, float scale);

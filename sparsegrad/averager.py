@@ -32,6 +32,11 @@ class Gradients(NamedTuple):
     loss_scale: float = 1.0
 
 
+class Outcome(NamedTuple):
+    used: Tensor  # a flag for each layer and dense layer: whether some rank used it
+    delivered: Tensor | None  # after a sparse step for an optimizer, positions in the residual
+
+
 class Averager:
     def __init__(self, exchange: Exchange, settings: Settings, density: float) -> None:
         self.exchange, self.settings, self.density = exchange, settings, density
@@ -40,11 +45,8 @@ class Averager:
         self.forgot = False  # whether a loaded state lacked the memory
         self.stats = Stats()
 
-    def average(self, gradients: Gradients) -> Tensor:
-        """Returns a flag for each layer and dense layer: whether some rank used it.
-
-        The others are left alone. Their slices hold stale gradients, and DDP ignores our output.
-        """
+    def average(self, gradients: Gradients) -> Outcome:
+        """Leaves unused layers alone: they hold stale gradients, and DDP ignores our output."""
         exchange, layout = self.exchange, gradients.layout
         started = time.perf_counter()
         exchange.reset_counts()
@@ -62,9 +64,12 @@ class Averager:
 
         used = ~agreement.norms.signbit()
         finite = float(agreement.norms.max()) < math.inf
-        result = None
+        result = delivered = None
         if finite:
-            result = self._deliver(gradients, factor, agreement)
+            step = self._begin_step(gradients, factor, agreement)
+            result = self._deliver(step, gradients, factor, agreement.leader.loss_scale)
+            if result is not None and self.settings.has_optimizer:
+                delivered = step._layout.in_residual(result.positions)
             self.steps += 1
         else:  # GradScaler does not communicate: each rank must see the overflow for itself
             layers = [*layout.gradients(), *gradients.dense_layers]
@@ -78,6 +83,7 @@ class Averager:
                 nonfinite_steps=int(not finite),
                 entries=entries,
                 selected=entries if result is None else len(result.positions),
+                most_chosen=0 if result is None else step._most_chosen,
                 bytes_sent=exchange.bytes_sent,
                 agreement_bytes=exchange.agreement_bytes,
                 dense_bytes=all_reduce_bytes(dense_bytes, exchange.ranks),
@@ -86,7 +92,7 @@ class Averager:
                 exchange_seconds=exchange.seconds,
             )
         )
-        return used
+        return Outcome(used, delivered)
 
     def _measure(self, gradients: Gradients) -> tuple[float, Tensor]:
         """The factor with which the gradient enters the residual, and the norms for `agree`."""
@@ -107,10 +113,10 @@ class Averager:
         norms = norms.where(norms < FLOAT32_MAX / self.exchange.ranks, math.inf).float()
         return factor, norms if used is None else norms.where(used, -norms)
 
-    def _deliver(self, gradients: Gradients, factor: float, agreement: Agreement) -> Sparse | None:
-        step = self._begin_step(gradients, factor, agreement)
-        # Scalers drift apart under Join, so the ranks work at one scale and convert afterwards.
-        scale = agreement.leader.loss_scale
+    def _deliver(
+        self, step: Step, gradients: Gradients, factor: float, scale: float
+    ) -> Sparse | None:
+        """Scalers drift apart under Join, so ranks work at one `scale` and convert afterwards."""
         result = None
         if step.entries and self.density < 1 and self.steps >= self.settings.warmup_steps:
             with contextlib.suppress(DenseIsCheaper):

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from sparsegrad import checks
 
-FORMAT = 1
+FORMAT = 2
+CHUNK = 2**26  # torch.save cannot pickle a long run of bytes in one piece
 FULL = "all"  # in place of a rank's key, for the mean over the ranks
 
 
@@ -26,34 +27,39 @@ class Saved(NamedTuple):
     method: str
     steps: int
     density: float
-    damped: bool  # whether SGD's momentum buffers come from damped steps
     residual: Mapping[str, Tensor]  # by parameter, in logical order
     memory: dict[str, Any]
+    waits: Mapping[str, Tensor]  # like the residual, or empty
 
 
 def pack(saved: Saved) -> dict[str, Any]:
     """torch.distributed.checkpoint shapes this layout: it would merge the ranks' tensors if their
-    keys were equal, and it loads only the keys that a fresh state has, so memory is one value.
+    keys were equal, and it loads only the keys that a fresh state has, and needs them all. So
+    whatever may come and go, or is new since format 1, is inside the one value `memory`.
     """
     memory = io.BytesIO()
-    torch.save(saved.memory, memory)
-    residual = {
-        name: owed.clone(memory_format=torch.contiguous_format)
-        for name, owed in saved.residual.items()
-    }
-    shared = {k: v for k, v in saved._asdict().items() if k not in ("rank", "residual", "memory")}
-    own = {"residual": residual, "memory": memory.getvalue(), "crc": zlib.crc32(memory.getvalue())}
+    waits = {name: wait.cpu() for name, wait in _copies(saved.waits).items()}
+    torch.save({"method": saved.memory, "waits": waits}, memory)
+    residual = _copies(saved.residual)
+    shared = {name: getattr(saved, name) for name in ("ranks", "method", "steps", "density")}
+    packed = memory.getbuffer()
+    chunks = tuple(bytes(packed[at : at + CHUNK]) for at in range(0, len(packed), CHUNK))
+    own = {"residual": residual, "memory": chunks, "crc": zlib.crc32(packed)}
     return {"format": FORMAT, **shared, FULL if saved.rank is None else f"rank{saved.rank}": own}
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
 
 
 def unpack(state: Any, layers: Mapping[str, Tensor]) -> Saved:
     """Checks all of a state, for a model with these parameters."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError("this is not a sparsegrad state: it has no format version")
-    if state["format"] != FORMAT:
+    if state["format"] not in range(1, FORMAT + 1):
         raise ValueError(
             f"this sparsegrad state has format {state['format']!r} and this release reads "
-            f"{FORMAT}: it is damaged, or from a later release"
+            f"1 to {FORMAT}: it is damaged, or from a later release"
         )
     try:
         saved = _read(state)
@@ -62,6 +68,7 @@ def unpack(state: Any, layers: Mapping[str, Tensor]) -> Saved:
     except (TypeError, ValueError, pickle.UnpicklingError) as error:
         raise ValueError(f"damaged sparsegrad state: {error}") from error
     _check_model(saved.residual, layers)
+    _check_model(saved.waits or saved.residual, layers)
     return saved
 
 
@@ -70,23 +77,27 @@ def _read(state: Mapping[str, Any]) -> Saved:
     if len(keys) != 1:
         raise ValueError(f"it should have one residual, and has {len(keys)}")
     own = state[keys[0]]
-    if zlib.crc32(own["memory"]) != own["crc"]:
-        raise ValueError("the method's memory does not match its checksum")
+    packed = own["memory"] if state["format"] == 1 else b"".join(own["memory"])
+    if zlib.crc32(packed) != own["crc"]:
+        raise ValueError("its memory does not match its checksum")
     residual = dict(own["residual"])
     for name, owed in residual.items():
         if not isinstance(owed, Tensor) or owed.dtype != torch.float32:
             raise TypeError(f"the residual of {name} is not a float32 tensor")
         if not owed.isfinite().all():
             raise ValueError(f"the residual of {name} has inf or NaN")
+    memory = torch.load(io.BytesIO(packed), weights_only=True)
+    if state["format"] == 1:  # it has no waits, and its `damped` flag no longer has a meaning
+        memory = {"method": memory, "waits": {}}
     return Saved(
         rank=None if keys[0] == FULL else int(keys[0].removeprefix("rank")),
         ranks=checks.whole_number("ranks", state["ranks"], least=1),
         method=str(state["method"]),
         steps=checks.whole_number("steps", state["steps"], least=0),
         density=checks.fraction("density", state["density"]),
-        damped=bool(state["damped"]),
         residual=residual,
-        memory=dict(torch.load(io.BytesIO(own["memory"]), weights_only=True)),
+        memory=dict(memory["method"]),
+        waits=dict(memory["waits"]),
     )
 
 

@@ -56,7 +56,7 @@ class HookState:
         layers = list(self._residual.layers.values())
         self._guard = LoopGuard([] if allow_cleared_gradients else layers)
         self.grad_scaler = grad_scaler
-        self._follower = optim.Follower(layers, passed, self._guard)
+        self._follower = optim.Follower(self._residual, passed, self._guard)
         ddp.register_forward_pre_hook(self._guard)
 
     @property
@@ -124,18 +124,19 @@ class HookState:
             owed.copy_(saved.residual[name].detach())
         ours = self._exchange.rank, self._exchange.ranks, averager.settings.method.describe()
         is_ours = (saved.rank, saved.ranks, saved.method) == ours
-        self._restart(saved.steps, saved.memory if is_ours else {}, saved.damped)
+        self._restart(saved.steps, saved.memory if is_ours else {}, saved.waits)
         self.density = saved.density
 
     def reset(self) -> None:
         """Drops all that is owed and goes back to step 0, as for new weights. On every rank."""
         self._residual.flat.zero_()
-        self._restart(steps=0, memory={}, damped=False)
+        self._restart(steps=0, memory={}, waits={})
 
-    def _restart(self, steps: int, memory: dict[str, Any], damped: bool) -> None:
+    def _restart(self, steps: int, memory: dict[str, Any], waits: Mapping[str, Tensor]) -> None:
         averager = self._averager
         averager.steps, averager.memory, averager.forgot = steps, memory, not memory
-        self._follower.restart(damped)
+        self._follower.forget_delivery()
+        self._follower.waits.load(waits)
         self._guard.forget()
 
     def _pack(self, rank: int | None, residual: Tensor, memory: dict[str, Any]) -> dict[str, Any]:
@@ -145,9 +146,9 @@ class HookState:
             method=self._averager.settings.method.describe(),
             steps=self._averager.steps,
             density=self.density,
-            damped=self._follower.damping,
             residual=self._residual.by_name(residual),
             memory=memory,
+            waits=self._follower.waits.by_name(),
         )
         return checkpoint.pack(saved)
 
@@ -161,13 +162,17 @@ class HookState:
 
     def _average(self, gradients: Gradients) -> None:
         self._follower.start()
+        self._follower.forget_delivery()
         scale = self._guard.loss_scale()
-        used = self._averager.average(gradients._replace(loss_scale=scale))
+        used, delivered = self._averager.average(gradients._replace(loss_scale=scale))
         if self.stats.last.nonfinite_steps:
             self._guard.note_nonfinite_step()
             return
         sparse = not self.stats.last.dense_steps
-        self._follower.damping = sparse and self._averager.settings.has_optimizer
+        if delivered is None:
+            self._follower.waits.clear()
+        else:
+            self._follower.note_delivery(delivered, self.density, gradients.joined)
         if sparse and not gradients.joined:
             self._guard.note_sparse_step(compress(self._residual.index, used.tolist()), scale)
 
@@ -195,7 +200,7 @@ def register(
 
     Args:
         ddp: The model.
-        optimizer: One or a list, so that SGD's momentum can be damped while steps are sparse.
+        optimizer: One or a list, so that late entries can catch up with SGD's or Adam's momentum.
             `None` gives the papers' plain recipe.
         method: "auto", "deft", "exdyna", "spardl", "topk", "cltk", "threshold" or a `Method`.
         density: The share of the model's entries to send in a step, in (0, 1].

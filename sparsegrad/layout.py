@@ -48,6 +48,26 @@ class Layout:
         for bucket, last in zip(self.buckets, self._last_entries, strict=True):
             bucket.index_copy_(0, last, torch.rsub(bucket.index_select(0, last), 0).neg_())
 
+    @cached_property
+    def _pieces_in_residual(self) -> Tensor | None:
+        """Starts, stops and residual offsets, in the residual's order. None if nothing moves."""
+        stops, offsets = self.sizes.cumsum(0), self._places[:, _RESIDUAL_OFFSET]
+        if torch.equal(stops - self.sizes, offsets):
+            return None
+        pieces = torch.stack([stops - self.sizes, stops, offsets])
+        return pieces[:, offsets.argsort()].to(self.residual.device)
+
+    def in_residual(self, positions: Tensor) -> Tensor:
+        """Where ascending positions lie in the residual, in ascending order again."""
+        if self._pieces_in_residual is None:
+            return positions
+        starts, _, offsets = self._pieces_in_residual
+        firsts, lasts = torch.searchsorted(positions, self._pieces_in_residual[:2])
+        counts = lasts - firsts
+        order = (lasts - counts.cumsum(0)).repeat_interleave(counts)
+        order += torch.arange(len(order), device=order.device)
+        return positions.index_select(0, order).add_((offsets - starts).repeat_interleave(counts))
+
     def _with_places(self, places: Tensor) -> "Layout":
         return Layout(self.ops, self.residual, self.buckets, places)
 

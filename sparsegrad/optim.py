@@ -1,34 +1,29 @@
-"""Following the optimizers that step a hooked model, and damping SGD. Only this file knows them.
+"""Following the optimizers that step a hooked model. Only this file knows them.
 
-A residual already delays and sums gradients, and momentum m on top delays them again. So while
-steps are sparse, SGD runs with m' = min(m, 0.7) at lr * (1 - m') / (1 - m), which keeps the user's
-long-run step size.
-
-The step hooks are PyTorch's global ones, which also see an optimizer that is wrapped, or replaced
-in mid-run. The user's `param_groups` are never edited, so no interrupt can leave them changed:
-`step` is handed a stand-in for `self` that shares everything else with the optimizer.
+PyTorch's global step hook finds them, so one that is wrapped or replaced in mid-run is followed
+too. An optimizer's settings are only ever read.
 """
 
 import functools
 import inspect
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it imports lazily
-from torch.optim import SGD, Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import SGD, Adam, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sparsegrad.catchup import CatchUp, Rule, Stepped, lies_like
 from sparsegrad.guards import LoopGuard
-
-MOST_MOMENTUM = 0.7
+from sparsegrad.residual import Residual
+from sparsegrad.waits import Late, Waits
 
 Group = dict[str, Any]
-StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -48,136 +43,144 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 class Follower:
     """One hook's part in the steps of any optimizer that holds some of its parameters."""
 
-    def __init__(self, own: Sequence[Tensor], passed: Sequence[Tensor], guard: LoopGuard) -> None:
+    def __init__(self, residual: Residual, passed: Sequence[Tensor], guard: LoopGuard) -> None:
+        own = list(residual.layers.values())
         # An optimizer that was passed and has none of the model's own steps master copies of them.
-        masters = passed if set(map(id, own)).isdisjoint(map(id, passed)) else []
-        self._parameters = {id(parameter): parameter for parameter in (*own, *masters)}
-        self.guard = guard
+        masters = passed if residual.index.keys().isdisjoint(map(id, passed)) else []
+        self.parameters = {id(parameter): parameter for parameter in (*own, *masters)}
+        self._layer_of = residual.index | _layers_of_masters(masters, own)
+        self._residual, self._views = residual, list(residual.by_name(residual.flat).values())
+        self._catch_ups: WeakKeyDictionary[Optimizer, CatchUp] = WeakKeyDictionary()
+        self.guard, self.waits = guard, Waits(residual)
         self.has_run = False  # DDP may yet refuse the hook
-        self.restart(damping=False)
-        _install_step_hooks()
+        self.forget_delivery()
+        _install_step_hook()
         _followers.add(self)
 
     def start(self) -> None:
         """Once the hook has really run. It replaces that of an earlier wrapping of the model."""
         if not self.has_run:
             self.has_run = True
-            ours = self._parameters.keys()
+            ours = self.parameters.keys()
             for other in list(_followers):
-                if ours <= other._parameters.keys() or ours >= other._parameters.keys():
+                if ours <= other.parameters.keys() or ours >= other.parameters.keys():
                     _followers.discard(other)
             _followers.add(self)
 
-    def restart(self, damping: bool) -> None:
-        """Says whether the momentum buffers that optimizers now have come from damped steps."""
-        self.damping = self._damped_at_start = damping
-        self._damped_last: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+    def forget_delivery(self) -> None:
+        self._late: Callable[[], Late] | None = None
+        self._served: WeakSet[Optimizer] = WeakSet()
 
-    def holds(self, group: Group) -> bool:
-        return not self._parameters.keys().isdisjoint(map(id, group["params"]))
+    def note_delivery(self, positions: Tensor, density: float, joined: bool) -> None:
+        """It counts once an optimizer takes it: a script may run several backwards a step."""
+        self._late = functools.cache(functools.partial(self.waits.advance, positions, density))
+        if joined and self.waits.in_use:  # the other ranks' optimizers will take it
+            self._late()
 
-    def take_turn(self, optimizer: Optimizer) -> bool:
-        """Whether this optimizer's last step was damped. It is about to take the next."""
-        before = self._damped_last.get(optimizer, self._damped_at_start)
-        self._damped_last[optimizer] = self.damping
-        return before
+    def catch_up(self, optimizer: Optimizer) -> None:
+        if self._late is None or optimizer in self._served:
+            return
+        if getattr(optimizer, "found_inf", False):  # a fused step that the scaler has told to skip
+            return
+        self._served.add(optimizer)
+        if layers := self._stepped_layers(optimizer):
+            if optimizer not in self._catch_ups:
+                self._catch_ups[optimizer] = CatchUp(self._residual)
+            self._catch_ups[optimizer].apply(self._late(), layers)
+
+    def _stepped_layers(self, optimizer: Optimizer) -> dict[int, Stepped]:
+        layers = {}
+        for group in optimizer.param_groups:
+            ours = [p for p in group["params"] if id(p) in self._layer_of and p.grad is not None]
+            for parameter, rule, names in _rules(optimizer, group, ours):
+                index, state = self._layer_of[id(parameter)], optimizer.state[parameter]
+                if lies_like(parameter, self._views[index]):
+                    for name in names:  # as after loading a state saved in another memory format
+                        if state[name].stride() != parameter.stride():
+                            state[name] = torch.empty_like(parameter).copy_(state[name])
+                    layers[index] = Stepped(rule, [parameter, *map(state.get, names)])
+        return layers
+
+
+def _layers_of_masters(masters: Sequence[Tensor], own: Sequence[Tensor]) -> dict[int, int]:
+    """Pairs a master with the layer that has its shape and first values, if just one has."""
+
+    def mark(tensor: Tensor, dtype: torch.dtype) -> tuple[object, ...]:
+        return dtype, tensor.shape, *tensor.detach().flatten()[:32].to(dtype).tolist()
+
+    layers = defaultdict(list)
+    for index, layer in enumerate(own if masters else ()):
+        layers[mark(layer, layer.dtype)].append(index)
+    dtypes = {layer.dtype for layer in own}
+    matches = {id(m): [i for dtype in dtypes for i in layers[mark(m, dtype)]] for m in masters}
+    return {master: found[0] for master, found in matches.items() if len(found) == 1}
+
+
+def _rules(
+    optimizer: Optimizer, group: Group, parameters: list[Tensor]
+) -> list[tuple[Tensor, Rule, tuple[str, ...]]]:
+    """The parameters that have momentum, each with its rule and the names of its state."""
+    kind = _known_kind(optimizer)
+    parameters = [p for p in parameters if optimizer.state.get(p)]
+    if not kind or not parameters or group["differentiable"] or group.get("amsgrad"):
+        return []
+    lr = float(group["lr"])
+    if kind is SGD:
+        decay = group["momentum"]
+        rule = Rule(decay, lr * decay if group["nesterov"] else lr)
+        return [(p, rule, ("momentum_buffer",)) for p in parameters] if 0 < decay < 1 else []
+
+    beta1, beta2 = map(float, group["betas"])
+
+    @functools.cache
+    def adam_rule(step: float) -> Rule:
+        correction = math.sqrt(1 - beta2**step)
+        return Rule(beta1, lr * correction / (1 - beta1**step), beta2, group["eps"] * correction)
+
+    steps = torch.stack([optimizer.state[p]["step"] for p in parameters]).tolist()
+    taken = zip(parameters, steps, strict=True)
+    return [(p, adam_rule(step), ("exp_avg", "exp_avg_sq")) for p, step in taken if step]
+
+
+def _known_kind(optimizer: Optimizer) -> type[Optimizer] | None:
+    """AdamW is an Adam. A subclass with its own `step` may do anything with the rates and state."""
+    step = inspect.unwrap(type(optimizer).step)
+    return next((kind for kind in (SGD, Adam) if step is inspect.unwrap(kind.step)), None)
 
 
 _followers: WeakSet[Follower] = WeakSet()
 
 
 @functools.cache
-def _install_step_hooks() -> None:
+def _install_step_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
 
 
-def _followers_of(optimizer: Optimizer) -> list[Follower]:
-    if isinstance(optimizer, _StandIn):  # a subclass has called super().step()
-        return []
-    return [one for one in _followers if any(map(one.holds, optimizer.param_groups))]
+def _followers_of(stepped: set[int]) -> list[Follower]:
+    return [one for one in _followers if not stepped.isdisjoint(one.parameters)]
 
 
 @_disable_dynamo
-def _before_step(
-    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> StepArguments | None:
-    followers = _followers_of(optimizer)
-    for follower in followers:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    stepped = set(map(id, parameters_of(optimizer)))
+    has_closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
+    for follower in _followers_of(stepped):
+        hooks: Any = optimizer._optimizer_step_post_hooks
+        if _after_step not in hooks.values():
+            # First, because the script's own hooks may clamp, mask or copy the weights.
+            hooks.move_to_end(optimizer.register_step_post_hook(_after_step).id, last=False)
         if follower.has_run:
             follower.guard.check_scaler()
-    has_closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
-    _check_gradients(optimizer, followers, applied=not has_closure)
-    if not followers or not isinstance(optimizer, SGD):
-        return None
-    overridden = inspect.unwrap(type(optimizer).step) is not inspect.unwrap(SGD.step)
-    return (_stand_in(optimizer, _Detour if overridden else _Damped), *args[1:]), kwargs
-
-
-@_disable_dynamo
-def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    _check_gradients(optimizer, _followers_of(optimizer), applied=True)  # those of a closure
-
-
-def _check_gradients(optimizer: Optimizer, followers: list[Follower], applied: bool) -> None:
-    for follower in followers:
-        stepped = set(map(id, parameters_of(optimizer)))
         follower.guard.check_gradients(stepped)
-        if applied:
+        if not has_closure:
             follower.guard.note_applied(stepped)
 
 
 @_disable_dynamo
-def _damped_groups(optimizer: Optimizer) -> list[Group]:
-    """What SGD should run with. It asks after any closure, so this step's kind is known."""
-    damped_before = {one: one.take_turn(optimizer) for one in _followers_of(optimizer)}
-    groups = []
-    for group in optimizer.param_groups:
-        if MOST_MOMENTUM < group["momentum"] < 1:
-            factor = (1 - MOST_MOMENTUM) / (1 - group["momentum"])
-            followers = [one for one in damped_before if one.holds(group)]
-            damped = any(one.damping for one in followers)
-            if damped != any(damped_before[one] for one in followers):
-                # Keep lr * buffer as it was, or the first steps after the change would overshoot.
-                _scale_buffers(optimizer, group, 1 / factor if damped else factor)
-            if damped:
-                group = {**group, "momentum": MOST_MOMENTUM, "lr": group["lr"] * factor}
-        groups.append(group)
-    return groups
-
-
-def _scale_buffers(optimizer: Optimizer, group: Group, factor: float) -> None:
-    for parameter in group["params"]:
-        if (buffer := optimizer.state.get(parameter, {}).get("momentum_buffer")) is not None:
-            buffer.mul_(factor)
-
-
-class _StandIn:
-    __slots__ = ("original",)
-    original: Optimizer
-
-
-class _Damped(_StandIn, SGD):
-    @property
-    def param_groups(self) -> list[Group]:  # type: ignore[override]
-        return _damped_groups(self.original)
-
-
-class _Detour(_StandIn, SGD):
-    """For a subclass with its own `step`: that code sees the user's values, and SGD's ours."""
-
-    def step(self, closure: Any = None) -> Any:
-        return SGD.step(_stand_in(self.original, _Damped), closure)
-
-
-@functools.cache
-def _inserted_above_sgd(kind: Any, layer: Any) -> Any:
-    return layer if kind is SGD else type(kind.__name__, (kind, layer), {})
-
-
-def _stand_in(optimizer: Optimizer, layer: Any) -> Any:
-    """An object with the very same attributes, whose class also inherits from `layer`."""
-    kind: Any = type(optimizer)
-    stand_in = object.__new__(_inserted_above_sgd(kind, layer))
-    stand_in.__dict__, stand_in.original = vars(optimizer), optimizer
-    return stand_in
+def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    stepped = set(map(id, parameters_of(optimizer)))
+    for follower in _followers_of(stepped):
+        follower.guard.check_gradients(stepped)  # those of a closure
+        follower.guard.note_applied(stepped)
+        with torch.no_grad():
+            follower.catch_up(optimizer)

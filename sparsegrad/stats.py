@@ -12,6 +12,7 @@ class Counts:
     nonfinite_steps: int = 0  # some rank had inf or NaN, so nothing was selected
     entries: int = 0  # that could have been selected
     selected: int = 0
+    most_chosen: int = 0  # by any one rank, where the ranks share out the search
     bytes_sent: int = 0
     agreement_bytes: int = 0  # the part of `bytes_sent` that carried flags, norms and counts
     dense_bytes: int = 0  # what a ring all-reduce would have sent

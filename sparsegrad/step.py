@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsegrad.exchange import Exchange
 from sparsegrad.layout import Layout
 from sparsegrad.ops import plan
-from sparsegrad.ops.interface import QUOTA, Model, Ops, Segment, Sparse, as_table
+from sparsegrad.ops.interface import OWNER, QUOTA, Model, Ops, Segment, Sparse, as_table
 
 
 class DenseIsCheaper(Exception):
@@ -36,6 +36,7 @@ class Step:
     _gradient_factor: float | None  # until the gradient has been added to the residual
     _bytes_planned: int = 0
     _values_moved: bool = False
+    _most_chosen: int = 0
 
     @property
     def rank(self) -> int:
@@ -72,7 +73,11 @@ class Step:
         """Tells all ranks the positions chosen here. Returns those of every segment, in turn."""
         table = as_table(segments)
         sizes = plan.coded_sizes(table, self.ranks)
-        most_values = min(self.entries, int(table[:, QUOTA].sum()))
+        chosen = (
+            table.new_zeros(self.ranks).index_add_(0, table[:, OWNER], table[:, QUOTA]).tolist()
+        )
+        self._most_chosen += max(chosen)
+        most_values = min(self.entries, sum(chosen))
         self.plan_to_send((self.ranks - 1) * sum(sizes), and_later=self._value_bytes(most_values))
         message = self.ops.encode(table, self.rank, positions, sizes[self.rank])
         return self.ops.decode(table, self.ranks, self.exchange.all_gather(message, sizes))

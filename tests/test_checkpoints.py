@@ -186,6 +186,23 @@ def test_ranks_that_have_swapped_their_states_train_on_together(pool, method):
     assert all(torch.equal(one, weights[0]) for one in weights)
 
 
+def load_in_chunks_under_inference_mode(group):
+    first, second = Run(group), Run(group)
+    first.train(range(3))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sparsegrad.checkpoint, "CHUNK", 100)
+        saved = from_bytes(first.save())
+    second.model.load_state_dict(saved["model"])
+    second.optimizer.load_state_dict(saved["optimizer"])
+    with torch.inference_mode():
+        second.hook.load_state_dict(saved["hook"])
+    return torch.equal(first.train(range(3, 6)), second.train(range(3, 6)))
+
+
+def test_a_state_in_many_chunks_loads_even_under_inference_mode(pool):
+    assert pool.run(1, load_in_chunks_under_inference_mode) == [True]
+
+
 def reset(group):
     run = Run(group, "exdyna")
     fresh = to_bytes(run.hook.state_dict())
@@ -220,7 +237,7 @@ DAMAGE = [
     (lambda s, own: s.update(steps=-1), "damaged.*steps"),
     (lambda s, own: s.update(density=7), "damaged.*density"),
     (lambda s, own: s.pop("rank0"), "damaged.*one residual"),
-    (lambda s, own: own.update(memory=own["memory"][:-30]), "damaged.*checksum"),
+    (lambda s, own: own.update(memory=[own["memory"][0][:-30]]), "damaged.*checksum"),
     (lambda s, own: own["residual"]["4.bias"].fill_(math.nan), "damaged.*4.bias has inf or NaN"),
     (lambda s, own: own["residual"].update({"4.bias": [0.0] * 12}), "4.bias is not a float32"),
     (lambda s, own: own["residual"].update({"4.bias": torch.ones(1)}), r"4.bias is \(1,\) there"),
@@ -248,26 +265,37 @@ def test_a_state_that_does_not_fit_raises_and_changes_nothing(pool):
 
 
 SAVED_BIAS = {
-    "rank": [-0.48467, -0.12072, 0.06143, 0.18376],
-    "full": [-0.27624, 0.0834, 0.12157, 0.06783],
+    (1, "rank"): [-0.48467, -0.12072, 0.06143, 0.18376],
+    (1, "full"): [-0.27624, 0.0834, 0.12157, 0.06783],
+    (2, "rank"): [-0.48467, -0.13588, 0.0714, 0.20492],
+    (2, "full"): [-0.27624, 0.08283, 0.12392, 0.08551],
 }
 
 
-def open_released(group, path):
+def open_released(group, path, folder):
+    """The state as the hook saves it again. With a folder, it comes by distributed checkpoint."""
     run = Run(group, "exdyna", model=nn.Linear(12, 4))
-    run.hook.load_state_dict(torch.load(path, weights_only=True))
+    saved = torch.load(path, weights_only=True)
+    if folder:
+        saved[f"rank{group.rank()}"] = saved.pop("rank0")
+        dcp.save({"hook": saved}, checkpoint_id=folder, process_group=group)
+        dcp.load({"hook": run.hook}, checkpoint_id=folder, process_group=group)
+    else:
+        run.hook.load_state_dict(saved)
     reopened = run.hook.state_dict()
     run.train(range(2))
     return reopened
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("kind", ["rank", "full"])
-def test_states_of_every_released_format_open_whole(pool, version, kind):
+@pytest.mark.parametrize(("kind", "distributed"), [("rank", 0), ("rank", 1), ("full", 0)])
+def test_states_of_every_released_format_open_whole(pool, tmp_path, version, kind, distributed):
     path = STATES / f"format{version}-{kind}.pt"
-    state = pool.run(2, open_released, path)[0]
-    assert (state["steps"], state["density"], state["damped"]) == (3, 0.1, True)
-    bias = SAVED_BIAS[kind]
+    state = pool.run(2, open_released, path, distributed and tmp_path)[0]
+    assert (state["steps"], state["density"]) == (3, 0.1)
+    bias = SAVED_BIAS[version, kind]
     assert state["rank0"]["residual"]["bias"].tolist() == pytest.approx(bias, abs=1e-4)
-    memory = from_bytes(state["rank0"]["memory"])
-    assert set(memory) == ({"loads", "threshold_ratio"} if kind == "rank" else set())
+    memory = from_bytes(b"".join(state["rank0"]["memory"]))
+    assert set(memory["method"]) == ({"loads", "threshold_ratio"} if kind == "rank" else set())
+    waits = memory["waits"] and memory["waits"]["bias"].tolist()
+    assert waits == {1: {}, 2: [3, 3, 3, 1]}[version]

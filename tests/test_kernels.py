@@ -173,6 +173,7 @@ def test_gather_and_scatter_across_pieces(scattered, dtype):
     scattered.both("add", positions, values)
     scattered.both("write", positions[::2].contiguous(), values[::2].contiguous())
     scattered.both("release", 7.0)
+    scattered.both("scatter", positions, 3 * scattered.both("gather", positions))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

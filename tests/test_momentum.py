@@ -1,24 +1,25 @@
-"""Momentum damping: what SGD really does, and that the user's optimizer looks untouched."""
-
-import copy
+"""Catching up: what SGD and Adam really do, and that their settings are untouched."""
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.optim import SGD
+from torch.optim import SGD, Adam, AdamW
 
 import sparsegrad
-from sparsegrad import optim
-from sparsegrad.guards import LoopGuard
-from support import processes
-from support.promises import SHAPES, layered
+from sparsegrad import ops
+from sparsegrad.residual import Residual
+from sparsegrad.waits import Waits
+from support.oracle import replay
+from support.promises import SHAPES, layered, noise
 from support.ranks import Weights, flat, wrap
 
 USERS = {"lr": 0.1, "momentum": 0.9}
-DAMPED = {"lr": 0.3, "momentum": 0.7}
+ADAMS = {"lr": 0.01, "betas": (0.9, 0.8)}
 
 
-def train(group, make_optimizer, steps=4, pass_optimizer=True, closure=False, **options):
+def train(group, make_optimizer, steps=6, pass_optimizer=True, closure=False, **options):
     """The final weights, and the gradients that led to them."""
     ddp = wrap(Weights(SHAPES), group)
     optimizer = make_optimizer(ddp.parameters(), group)
@@ -38,23 +39,19 @@ def train(group, make_optimizer, steps=4, pass_optimizer=True, closure=False, **
     return flat(ddp.parameters()), delivered
 
 
-def replay(gradients, kind=SGD, **settings):
-    weights = torch.zeros_like(gradients[0])
-    optimizer = kind([weights], **settings)
-    for weights.grad in gradients:
-        optimizer.step()
-    return weights
-
-
-class Subclass(SGD):
-    def step(self, closure=None):
-        self.calls = getattr(self, "calls", 0) + 1
-        assert self.param_groups[0]["momentum"] == 0.9
-        return super().step(closure)
+def assert_caught_up(weights, delivered, *kind, **settings):
+    torch.testing.assert_close(weights, replay(delivered, *kind, **settings))
+    untouched = replay(delivered, *kind, **settings | {"longest_wait": 1})
+    assert not torch.allclose(weights, untouched, atol=1e-3)
 
 
 class Renamed(SGD):
     pass
+
+
+class OwnStep(SGD):
+    def step(self, closure=None):
+        return super().step(closure)
 
 
 class Wrapper:
@@ -84,147 +81,257 @@ class Make:
     [
         ({}, {}),
         ({}, {"nesterov": True, "weight_decay": 0.01}),
-        ({}, {"dampening": 0.5}),
+        ({}, {"dampening": 0.5, "maximize": True}),
         ({"foreach": True}, {}),
         ({"fused": True}, {}),
-        ({"kind": Subclass}, {}),
+        ({"kind": Renamed}, {}),
         ({"wrapper": Wrapper}, {}),
         ({"wrapper": ZeroRedundancyOptimizer}, {}),
     ],
     ids=lambda options: "-".join(options),
 )
-def test_sparse_steps_are_damped(pool, how, extra, closure):
-    for weights, delivered in pool.run(2, train, Make(**USERS, **how, **extra), closure=closure):
-        torch.testing.assert_close(weights, replay(delivered, **DAMPED, **extra))
+def test_sgd_catches_up(pool, how, extra, closure):
+    for result in pool.run(2, train, Make(**USERS, **how, **extra), closure=closure):
+        assert_caught_up(*result, **USERS, **extra)
+
+
+@pytest.mark.parametrize(
+    ("kind", "how", "extra"),
+    [
+        (Adam, {}, {}),
+        (Adam, {}, {"betas": (0.0, 0.0), "eps": 0.1}),
+        (Adam, {"fused": True}, {"weight_decay": 0.1}),
+        (AdamW, {"foreach": True}, {"weight_decay": 0.1, "maximize": True}),
+        (AdamW, {"wrapper": ZeroRedundancyOptimizer}, {}),
+    ],
+)
+def test_adam_catches_up(pool, kind, how, extra):
+    for result in pool.run(2, train, Make(kind, **how, **ADAMS | extra)):
+        assert_caught_up(*result, kind, **ADAMS | extra)
+
+
+@pytest.mark.parametrize("method", ["exdyna", "spardl", "topk"])
+def test_it_follows_any_methods_positions_after_a_warm_up(pool, method):
+    for result in pool.run(3, train, Make(**USERS), method=method, warmup_steps=2):
+        assert_caught_up(*result, **USERS)
+
+
+def test_a_wait_counts_up_to_four_times_the_mean(pool):
+    # In bfloat16 some of so many means would be zero, which the oracle takes for not delivered.
+    result = pool.run(2, train, Make(**USERS), steps=25, density=0.4, wire_dtype=torch.float32)[0]
+    assert_caught_up(*result, **USERS, longest_wait=10)
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [
         (Make(**USERS), {"density": 1}),
-        (Make(**USERS), {"warmup_steps": 4}),
+        (Make(AdamW), {"warmup_steps": 6}),
         (Make(**USERS), {"pass_optimizer": False}),
-        (Make(lr=0.1, momentum=0.5), {}),
         (Make(lr=0.1), {}),
+        (Make(Adam, amsgrad=True), {}),
         (Make(torch.optim.RMSprop, **USERS), {}),
+        (Make(OwnStep, **USERS), {}),
     ],
 )
 def test_otherwise_the_optimizer_is_left_alone(pool, make, options):
     weights, delivered = pool.run(2, train, make, **options)[0]
-    assert torch.equal(weights, replay(delivered, make.kind, **make.settings))
+    assert torch.equal(weights, replay(delivered, make.kind, longest_wait=1, **make.settings))
 
 
-def test_a_subclass_is_damped_in_a_process_that_has_made_no_plain_sgd():
-    new = processes.Pool(1)
-    [(weights, delivered)] = new.run(1, train, Make(Renamed, **USERS))
-    new.close()
-    torch.testing.assert_close(weights, replay(delivered, **DAMPED))
+def with_plain_pytorch(group, make):
+    ops.for_device, usual = (lambda device: ops.pytorch), ops.for_device
+    try:
+        return train(group, make)
+    finally:
+        ops.for_device = usual
 
 
-def first_step_size(group, variant):
-    model = torch.nn.Linear(10, 10, bias=False)
-    stepped = model.weight.detach().clone() if variant == "master copy" else model.weight
-    optimizer, ddp = SGD([stepped], **USERS), wrap(model, group)
-    states = [sparsegrad.register(ddp, optimizer)]
-    if variant == "registered twice":
-        with pytest.raises(RuntimeError, match="only be called once"):
-            sparsegrad.register(ddp, optimizer)
-    if variant == "wrapped again":
-        ddp(torch.ones(10)).sum().backward()
-        del ddp
-        ddp = wrap(model, group)
-        states.append(sparsegrad.register(ddp, None))
-    ddp(torch.ones(10)).sum().backward()
-    stepped.grad, before = model.weight.grad, stepped.detach().clone()
-    optimizer.step()
-    return float((before - stepped.detach()).sum() / stepped.grad.sum())
+def test_the_plain_pytorch_operations_give_the_same_bits(pool):
+    make = Make(AdamW, **ADAMS)
+    assert torch.equal(pool.run(2, with_plain_pytorch, make)[0][0], pool.run(2, train, make)[0][0])
+
+
+class Layers(nn.Module):
+    """Three like parameters in channels-last order, whose gradients are its input."""
+
+    SHAPE = (6, 5, 3, 3)
+
+    def __init__(self, dtype=torch.float32):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(self.SHAPE, dtype=dtype) for _ in range(3))
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, seed, unused=None):
+        used = [(i, weight) for i, weight in enumerate(self.weights) if i != unused]
+        return sum((w * noise([self.SHAPE], i, seed).view(self.SHAPE)).sum() for i, w in used)
+
+
+def assert_each_caught_up(parameters, recipes, backward, *optimizers):
+    starts, history = [flat([p]) for p in parameters], []
+    for step in range(5):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        backward(step)
+        history.append([p.grad is not None and flat([p.grad]) for p in parameters])
+        for optimizer in optimizers:
+            optimizer.step()
+    for i, recipe in enumerate(recipes):
+        if recipe:
+            delivered = [gradients[i] for gradients in history]
+            assert_caught_up(flat([parameters[i]]), delivered, start=starts[i], **recipe)
+
+
+def groups_and_optimizers(group):
+    ddp = wrap(Layers(), group)
+    a, b, c = ddp.parameters()
+    sgd = SGD([{"params": [c]}, {"params": [a], "lr": 0.3, "momentum": 0.5}], **USERS)
+    adam = Adam([b], **ADAMS)
+    sparsegrad.register(ddp, [sgd, adam], density=0.1)
+    recipes = {"lr": 0.3, "momentum": 0.5}, {"kind": Adam, **ADAMS}, USERS
+    assert_each_caught_up([a, b, c], recipes, lambda step: ddp(step).backward(), sgd, adam)
+
+
+def an_unused_parameter(group):
+    ddp = wrap(Layers(), group, find_unused_parameters=True)
+    optimizer = SGD(ddp.parameters(), **USERS)
+    sparsegrad.register(ddp, optimizer, density=0.1, method="spardl")
+    recipes = None, USERS, USERS
+    assert_each_caught_up([*ddp.parameters()], recipes, lambda s: ddp(s, 0).backward(), optimizer)
+
+
+def two_backwards_a_step(group):
+    ddp = wrap(Layers(), group)
+    optimizer = SGD(ddp.parameters(), **USERS)
+    sparsegrad.register(ddp, optimizer, density=0.1)
+
+    def backward(step):
+        ddp(step).backward()
+        ddp(100 + step).backward()
+
+    assert_each_caught_up([*ddp.parameters()], [USERS] * 3, backward, optimizer)
+
+
+def master_copies_in_another_order(group):
+    ddp = wrap(Layers(torch.bfloat16), group)
+    masters = [p.detach().float() for p in ddp.parameters()]
+    optimizer = SGD(masters[::-1], **USERS)
+    sparsegrad.register(ddp, optimizer, density=0.1)
+
+    def backward(step):
+        ddp.zero_grad()
+        ddp(step).backward()
+        for master, parameter in zip(masters, ddp.parameters(), strict=True):
+            master.grad = parameter.grad.float()
+
+    assert_each_caught_up(masters, [USERS] * 3, backward, optimizer)
+
+
+def a_later_optimizer_whose_buffers_are_replaced(group):
+    ddp = wrap(Layers(), group)
+    sparsegrad.register(ddp, SGD(ddp.parameters()), density=0.1)
+    optimizer = SGD(ddp.parameters(), **USERS)
+
+    def backward(step):
+        ddp(step).backward()
+        for state in optimizer.state.values():
+            state["momentum_buffer"] = state["momentum_buffer"].contiguous().clone()
+
+    assert_each_caught_up([*ddp.parameters()], [USERS] * 3, backward, optimizer)
+
+
+def registered_twice_and_wrapped_again(group):
+    first = wrap(Layers(), group)
+    optimizer = SGD(first.parameters(), **USERS)
+    _kept = sparsegrad.register(first, optimizer, density=0.1)
+    first(0).backward()
+    model = first.module
+    del first
+    ddp = wrap(model, group)
+    sparsegrad.register(ddp, optimizer, density=0.1)
+    with pytest.raises(RuntimeError, match="only be called once"):
+        sparsegrad.register(ddp, optimizer)
+    assert_each_caught_up([*ddp.parameters()], [USERS] * 3, lambda s: ddp(s).backward(), optimizer)
+
+
+def a_compiled_step(group):
+    ddp = wrap(Layers(), group)
+    optimizer = SGD(ddp.parameters(), **USERS)
+    sparsegrad.register(ddp, optimizer, density=0.1)
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    assert_each_caught_up([*ddp.parameters()], [USERS] * 3, lambda s: ddp(s).backward(), optimizer)
 
 
 @pytest.mark.parametrize(
-    ("variant", "size"), [("master copy", 0.3), ("registered twice", 0.3), ("wrapped again", 0.1)]
+    "script",
+    [
+        groups_and_optimizers,
+        an_unused_parameter,
+        two_backwards_a_step,
+        master_copies_in_another_order,
+        a_later_optimizer_whose_buffers_are_replaced,
+        registered_twice_and_wrapped_again,
+        a_compiled_step,
+    ],
 )
-def test_damping_follows_the_hook_that_runs_and_the_optimizer_that_was_passed(pool, variant, size):
-    assert pool.run(1, first_step_size, variant) == [pytest.approx(size)]
+def test_in_a_script_with(pool, script):
+    assert pool.run(2, script) == [None, None]  # the ranks assert
 
 
-def damping(weight):
-    follower = optim.Follower([weight], [weight], LoopGuard())
-    follower.start()
-    follower.damping = True
-    return follower
+def clamped_by_a_step_hook(group):
+    ddp = wrap(Layers(), group)
+    optimizer = SGD(ddp.parameters(), **USERS)
+    optimizer.register_step_post_hook(lambda *_: [p.data.clamp_(-1, 1) for p in ddp.parameters()])
+    sparsegrad.register(ddp, optimizer, density=0.1)
+    for step in range(4):
+        optimizer.zero_grad()
+        ddp(step).backward()
+        optimizer.step()
+    return float(flat(ddp.parameters()).abs().max())
 
 
-class Rig:
-    """One weight with a constant gradient, and a switch in place of the hook."""
-
-    def __init__(self, kind=SGD):
-        self.weight = torch.zeros(1, dtype=torch.float64)
-        self.weight.grad = torch.ones_like(self.weight)
-        self.optimizer, self.follower = kind([self.weight], **USERS), damping(self.weight)
-
-    def move(self):
-        before = self.weight.item()
-        self.optimizer.step()
-        return before - self.weight.item()
+def test_the_scripts_own_step_hooks_have_the_last_word(pool):
+    assert pool.run(1, clamped_by_a_step_hook) == [1]
 
 
-def test_the_step_size_is_the_users_across_changes_between_dense_and_sparse():
-    rig = Rig()
-    for _ in range(100):
-        rig.move()
-    for rig.follower.damping in (True, False, False, True, True, False):
-        assert rig.move() == pytest.approx(0.1 / (1 - 0.9))
+def skipped_for_another_models_overflow(group):
+    ddp, other = wrap(Layers(), group), nn.Parameter(torch.ones(1))
+    optimizer, scaler = Adam([*ddp.parameters(), other], fused=True), torch.GradScaler("cpu")
+    sparsegrad.register(ddp, optimizer, density=0.1, grad_scaler=scaler)
+    for step, factor in enumerate([1, 1, 1, torch.inf]):
+        before = flat(ddp.parameters())
+        optimizer.zero_grad()
+        scaler.scale(ddp(step) + factor * other.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return torch.equal(before, flat(ddp.parameters()))
 
 
-def test_a_subclass_keeps_what_it_stores_on_itself():
-    rig = Rig(Subclass)
-    assert [rig.move(), rig.move()] == pytest.approx([0.3, 0.3 * 1.7])
-    assert rig.optimizer.calls == 2
+def test_nothing_moves_in_a_step_that_the_scaler_skips(pool):
+    assert pool.run(1, skipped_for_another_models_overflow) == [True]
 
 
-def test_schedulers_see_and_set_the_users_values():
-    rig = Rig()
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(rig.optimizer, 0.5)
-    rig.move()
-    scheduler.step()
-    assert rig.optimizer.param_groups[0]["lr"] == 0.05
-    assert rig.move() == pytest.approx(0.15 * 1.7)
+def waits_after_join(group):
+    ddp = wrap(Layers(), group)
+    optimizer = SGD(ddp.parameters(), **USERS)
+    state = sparsegrad.register(ddp, optimizer, density=0.1)
+    with Join([ddp]):
+        for step in range(2 + 3 * group.rank()):
+            optimizer.zero_grad()
+            ddp(step).backward()
+            optimizer.step()
+    return state.full_state_dict()["all"]["memory"]
 
 
-def test_an_interrupt_inside_step_leaks_nothing(monkeypatch):
-    rig = Rig()
-    before = copy.deepcopy(rig.optimizer.state_dict())
-
-    def interrupt(*args):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(SGD, "_init_group", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            rig.optimizer.step()
-    assert rig.optimizer.state_dict() == before
-    assert rig.move() == pytest.approx(0.3)
+def test_a_rank_that_has_joined_keeps_count_of_the_waits(pool):
+    assert len(set(pool.run(2, waits_after_join))) == 1
 
 
-def test_two_hooks_damp_a_group_once_and_leave_other_groups_alone():
-    a, b, other = (torch.zeros(1) for _ in range(3))
-    optimizer = SGD([{"params": [a, b]}, {"params": [other]}], **USERS)
-    _followers = damping(a), damping(b)
-    a.grad = b.grad = other.grad = torch.ones(1)
-    optimizer.step()
-    assert flat([a, b, other]).tolist() == pytest.approx([-0.3, -0.3, -0.1])
-
-
-def test_an_optimizer_that_replaces_the_first_is_damped_too():
-    rig = Rig()
-    rig.move()
-    rig.optimizer = SGD([rig.weight], **USERS)
-    assert rig.move() == pytest.approx(0.3)
-
-
-def test_a_compiled_step_is_damped():
-    rig = Rig()
-    rig.optimizer.step = torch.compile(rig.optimizer.step, backend="aot_eager")
-    assert [rig.move(), rig.move(), rig.move()] == pytest.approx([0.3, 0.3 * 1.7, 0.3 * 2.19])
-    rig.follower.damping = False
-    assert rig.move() == pytest.approx(0.9 * 0.3 * 2.19 + 0.1)
+def test_waits_are_right_when_their_clock_wraps_around():
+    waits = Waits(Residual({"layer": torch.zeros(3)}, torch.device("cpu")))
+    waits.advance(torch.tensor([0]), 0.01)
+    waits._clock = 2**15 - 3
+    waits.advance(torch.tensor([1]), 0.01)
+    for _ in range(5):
+        waits.advance(torch.tensor([2]), 0.01)
+    assert waits.advance(torch.tensor([0, 1, 2]), 0.01).missed.tolist() == [399, 5, 0]

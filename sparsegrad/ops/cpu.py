@@ -90,6 +90,14 @@ class Model:
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         _core.deliver(self._bound, raw(positions), raw(values), scale)
 
+    def gather(self, positions: Tensor) -> Tensor:
+        values = empty(positions.numel(), dtype=torch.float32)
+        _core.gather(self._bound, raw(positions), raw(values))
+        return values
+
+    def scatter(self, positions: Tensor, values: Tensor) -> None:
+        _core.scatter(self._bound, raw(positions), raw(values))
+
 
 def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
     return Model(residual, buckets, places)

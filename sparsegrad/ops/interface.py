@@ -71,6 +71,12 @@ class Model(Protocol):
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         """gradient[positions] = scale * values. The residual gains what does not fit."""
 
+    def gather(self, positions: Tensor) -> Tensor:
+        """The buckets' values, as float32."""
+
+    def scatter(self, positions: Tensor, values: Tensor) -> None:
+        """buckets[positions] = values."""
+
 
 class Ops(Protocol):
     def bind(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:

@@ -88,12 +88,24 @@ class Model:
     def add(self, positions: Tensor, values: Tensor) -> None:
         self._residual[self._in_residual(positions)] += values.float()
 
-    def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
+    def _by_piece(self, positions: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, slice]]:
+        """Each piece's residual and gradient, the positions within it, and which those are."""
         runs = itertools.pairwise(torch.searchsorted(positions, self._edge_tensor).tolist())
         for (residual, gradient), start, run in zip(self._pieces, self._edges, runs, strict=False):
-            at = positions[slice(*run)] - start
-            gradient[at], rest = _hand_over(values[slice(*run)], scale, gradient.dtype)
+            yield residual, gradient, positions[slice(*run)] - start, slice(*run)
+
+    def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
+        for residual, gradient, at, run in self._by_piece(positions):
+            gradient[at], rest = _hand_over(values[run], scale, gradient.dtype)
             residual[at] += rest
+
+    def gather(self, positions: Tensor) -> Tensor:
+        parts = (gradient[at].float() for _, gradient, at, _ in self._by_piece(positions))
+        return torch.cat([self._residual[:0], *parts])
+
+    def scatter(self, positions: Tensor, values: Tensor) -> None:
+        for _, gradient, at, run in self._by_piece(positions):
+            gradient[at] = _narrow(values[run].float(), gradient.dtype)
 
 
 def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:

@@ -13,6 +13,7 @@ import transformers
 from loaders.imdb import imdb
 from sparsegrad.integrations import lightning as for_lightning
 from sparsegrad.integrations import transformers as for_trainer
+from support.oracle import replay
 from support.programs import ROOT, run, torchrun
 
 DENSITY, STEPS = 0.05, 4  # as in frameworks/witness.py
@@ -64,12 +65,12 @@ def lightning_state(path):
 def assert_goes_on(rank, residual):
     assert torch.equal(rank["start"]["residual"], residual)
     assert (rank["start"]["steps"], rank["end"]["steps"]) == (STEPS, STEPS + 2)
-    assert rank["start"]["damped"]
+    assert rank["start"]["has_waits"]
 
 
 def assert_starts_blank(rank):
     assert not rank["start"]["residual"].any()
-    assert (rank["start"]["steps"], rank["start"]["damped"]) == (0, False)
+    assert (rank["start"]["steps"], rank["start"]["has_waits"]) == (0, False)
 
 
 @in_each_framework
@@ -85,18 +86,14 @@ def test_each_optimizer_step_gets_one_sparse_gradient(seen, framework):
 
 @in_each_framework
 @pytest.mark.parametrize("scenario", ["trained", "scaled"])
-def test_momentum_is_damped(seen, framework, scenario):
+def test_momentum_catches_up(seen, framework, scenario):
     rank = seen(framework, scenario)[0]
-
-    def replayed(**options):
-        weights = rank["first_weights"].clone()
-        optimizer = torch.optim.SGD([weights], **options)
-        for weights.grad in rank["applied"]:
-            optimizer.step()
-        return weights
-
-    assert torch.allclose(rank["weights"], replayed(lr=0.03, momentum=0.7), atol=1e-6)
-    assert not torch.allclose(rank["weights"], replayed(lr=0.01, momentum=0.9), atol=1e-4)
+    expected, plain = (
+        replay(rank["applied"], start=rank["first_weights"], longest_wait=n, lr=0.01, momentum=0.9)
+        for n in (STEPS, 1)
+    )
+    assert torch.allclose(rank["weights"], expected, atol=1e-6)
+    assert not torch.allclose(rank["weights"], plain, atol=1e-4)
 
 
 @in_each_framework

@@ -1,5 +1,6 @@
 """What the scripts here share. Each runs its scenarios and saves what it saw, for the tests."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -50,7 +51,7 @@ class Witness:
             "applied": list(self.applied),
             "residual": flat(saved[f"rank{RANK}"]["residual"].values()),
             "steps": saved["steps"],
-            "damped": saved["damped"],
+            "has_waits": bool(torch.load(io.BytesIO(*saved[f"rank{RANK}"]["memory"]))["waits"]),
         }
 
 

@@ -1,0 +1,65 @@
+"""How many optimizer steps each entry has gone without a delivery."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsegrad.residual import Residual
+
+# An entry that has waited far longer than the mean more likely had no gradient for most of that
+# time, like a rare word's embedding. So waits count up to this many means, and this many steps.
+MOST_MEAN_WAITS, LONGEST_WAIT = 4, 1000
+
+
+class Late(NamedTuple):
+    """The entries of one sparse step."""
+
+    positions: Tensor  # in the residual, ascending
+    missed: Tensor  # the steps since each was last delivered, not counting either end
+    most_missed: int
+
+
+class Waits:
+    """Equal on all ranks. It takes no memory until an optimizer with momentum asks."""
+
+    def __init__(self, residual: Residual) -> None:
+        self._residual = residual
+        self.clear()
+
+    def clear(self) -> None:
+        """As after a dense step."""
+        self._clock = 0
+        self._delivered_at: Tensor | None = None  # the clock's low 16 bits
+
+    @property
+    def in_use(self) -> bool:
+        return self._delivered_at is not None
+
+    def _zeros(self) -> Tensor:
+        with torch.inference_mode(False):  # or a later step could not change it
+            return torch.zeros_like(self._residual.flat, dtype=torch.int16)
+
+    def advance(self, positions: Tensor, density: float) -> Late:
+        """Counts a step that delivered these entries."""
+        if self._delivered_at is None:
+            self._delivered_at = self._zeros()
+        most = round(min(MOST_MEAN_WAITS / density, LONGEST_WAIT)) - 1
+        missed = self._clock - self._delivered_at.index_select(0, positions).int()
+        self._clock = (self._clock + 1 + 2**15) % 2**16 - 2**15
+        self._delivered_at.index_fill_(0, positions, self._clock)
+        return Late(positions, missed.bitwise_and_(2**16 - 1).clamp_(max=most), most)
+
+    def by_name(self) -> dict[str, Tensor]:
+        """Each parameter's waits, modulo 2^16. Empty if nothing has waited."""
+        if self._delivered_at is None:
+            return {}
+        return self._residual.by_name(self._clock - self._delivered_at)
+
+    def load(self, waits: Mapping[str, Tensor]) -> None:
+        self.clear()
+        if waits:
+            self._delivered_at = self._zeros()
+            for name, view in self._residual.by_name(self._delivered_at).items():
+                view.copy_(-waits[name])

@@ -1,0 +1,45 @@
+"""Catching up as docs/quality.md defines it: entry by entry, and one missed step at a time."""
+
+import torch
+from torch.optim import SGD
+
+
+def replay(gradients, kind=SGD, *, start=None, longest_wait=400, **settings):
+    """The weights after these flat gradients, whose nonzero entries count as delivered."""
+    weights = torch.zeros_like(gradients[0]) if start is None else start.clone()
+    optimizer = kind([weights], **settings)
+    group, state = optimizer.param_groups[0], optimizer.state[weights]
+    waited = torch.zeros_like(weights)
+    for gradient in gradients:
+        weights.grad = gradient.clone()
+        optimizer.step()
+        missed = waited.clamp(max=longest_wait - 1).where(gradient != 0, 0)
+        waited = (waited + 1).where(gradient == 0, 0)
+        if missed.any():
+            (_run_sgd_on if kind is SGD else _run_adam_on)(weights, state, group, missed)
+    return weights
+
+
+def _run_sgd_on(weights, state, group, missed):
+    buffer, momentum = state["momentum_buffer"], group["momentum"]
+    for step in range(int(missed.max())):
+        late = missed > step
+        buffer[late] *= momentum
+        weights[late] -= group["lr"] * buffer[late] * (momentum if group["nesterov"] else 1)
+
+
+def _run_adam_on(weights, state, group, missed):
+    (beta1, beta2), steps = group["betas"], float(state["step"])
+
+    def update():
+        deviation = (state["exp_avg_sq"] / (1 - beta2**steps)).sqrt() + group["eps"]
+        return group["lr"] * state["exp_avg"] / (1 - beta1**steps) / deviation
+
+    weights += update()
+    wait = missed.double() + 1
+    state["exp_avg_sq"] *= (1 - beta2**wait) / (wait * (1 - beta2))
+    weights -= update()
+    for step in range(int(missed.max())):
+        late = missed > step
+        state["exp_avg"][late] *= beta1
+        weights[late] -= update()[late]
