@@ -6,7 +6,7 @@ C_HEADERS := $(wildcard csrc/*.h csrc/simd/*.h csrc/simd/*.inc)
 C_TESTS := $(wildcard tests/c/*.c)
 TWO_RANKS := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2
 
-.PHONY: demo test test-full test-huge bench lint
+.PHONY: demo test test-full test-huge bench reproduce quality lint
 
 demo: .venv/installed
 	$(TWO_RANKS) examples/demo.py
@@ -26,6 +26,16 @@ test-huge: .venv/installed
 bench: .venv/installed
 	$(BIN)/python benchmarks/topk.py
 	$(TWO_RANKS) benchmarks/hook.py --method deft exdyna spardl
+	$(TWO_RANKS) benchmarks/catchup.py
+
+# With DATA=DIR they read the data sets there. Without, they download them into data/.
+DATA_FLAGS = $(if $(DATA),--data "$(DATA)",--data data --download)
+
+reproduce: .venv/installed
+	$(BIN)/python examples/reproduce.py papers $(DATA_FLAGS)
+
+quality: .venv/installed
+	$(BIN)/python examples/reproduce.py quality $(DATA_FLAGS)
 
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 C_FLAGS = -std=c11 -Icsrc -isystem $(PYTHON_HEADERS) -DPy_LIMITED_API=0x030A0000

@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 benchmarks/hook.py
 """
 
 import argparse
+import hashlib
 from collections.abc import Callable
 
 import torch
@@ -31,12 +32,16 @@ class Contender:
     """A DDP model under one hook. Calling it times a backward."""
 
     def __init__(
-        self, name: str, density: float, model: GivenGradients, source: GradientSource
+        self,
+        name: str | sparsegrad.Method,
+        density: float,
+        model: GivenGradients,
+        source: GradientSource,
     ) -> None:
         # PyTorch's PowerSGD hook can hang on Gloo with several buckets.
-        self.ddp = DistributedDataParallel(
-            model, bucket_cap_mb=1000 if name == "powersgd" else None
-        )
+        cap = 1000 if name == "powersgd" else None
+        # The weights are all zeros, and broadcasting them would take long on a slow link.
+        self.ddp = DistributedDataParallel(model, bucket_cap_mb=cap, init_sync=False)
         self.source, self.state = source, None
         if name == "no exchange":
             self.ddp.register_comm_hook(None, debugging_hooks.noop_hook)
@@ -59,9 +64,9 @@ class Contender:
         if self.state:
             gradient = torch.cat([p.grad.view(-1) for p in self.ddp.parameters()]).float()
             assert 0.9 <= gradient.count_nonzero() / self.state.stats.last.selected <= 1
-            first = gradient.clone()
-            dist.broadcast(first, src=0)
-            assert torch.equal(gradient, first)
+            digests = [None] * dist.get_world_size()
+            dist.all_gather_object(digests, hashlib.sha256(gradient.numpy()).digest())
+            assert len(set(digests)) == 1
 
 
 def one_pass(entries: int, dtype: torch.dtype) -> Callable[[], float]:

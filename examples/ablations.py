@@ -18,7 +18,7 @@ class UniformQuotas(DEFT):
 
 
 class WholeLayers(DEFT):
-    """No second partition stage: the bins are packed with whole layers, by DEFT's own cost."""
+    """No second partition stage: the bins are packed with whole layers, at DEFT's prices."""
 
     def partition(self, sizes: Tensor, norms: Tensor, k: int, owners: list[int]) -> Tensor:
         layers = super().partition(sizes, norms, k, owners[:1])

@@ -47,6 +47,7 @@ class SparseHook:
         return {
             "density": last.density,
             "bytes": last.bytes_sent,
+            "most_chosen": last.most_chosen,
             "rounds": last.rounds,
             "selection_seconds": last.selection_seconds,
             "exchange_seconds": last.exchange_seconds,

@@ -65,9 +65,9 @@ class Run:
         first_epoch, skipped = divmod(self.step, self.task.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
             shuffler = torch.Generator().manual_seed(hash((self.seed, epoch)))
-            order = torch.randperm(examples, generator=shuffler)
+            order = torch.randperm(examples, generator=shuffler, dtype=torch.int32)
             for batch in range(skipped, self.task.steps_per_epoch):
-                yield order[(batch * together + own) % examples]
+                yield order[(batch * together + own) % examples].long()
             skipped = 0
 
     def _backward(self, indices: Tensor) -> Tensor:

@@ -55,6 +55,11 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     length("--steps", type=count, help="the same, in steps")
     add("--batch-size", type=count, help="on each rank")
     add("--lr", type=amount)
+    add("--schedule", choices=["stairs", "linear", "onecycle"])
+    add("--warmup", type=amount, help="the fraction of the run in which the rate rises")
+    add("--momentum", type=amount, help="SGD's")
+    add("--nesterov", action=argparse.BooleanOptionalAction)
+    add("--betas", type=amount, nargs=2, help="Adam's")
     add("--clip", type=amount, help="on the average's norm, after backward; 0 for none")
     add("--local-clip", type=amount, help="on the norm of each rank's own gradient; 0 for none")
 
@@ -68,6 +73,8 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     for option, method in METHOD_OF_OPTION.items():
         if getattr(arguments, option) and not arguments.method.startswith(method):
             parser.error(f"--{option} needs --method {method}")
+    if arguments.schedule == "onecycle" and (arguments.momentum or arguments.betas):
+        parser.error("--schedule onecycle sets the momentum itself")
     if arguments.resume and not arguments.output:
         parser.error("--resume needs the run's --output")
     new_folder = f"{arguments.task}-{arguments.method}-{time.strftime('%Y%m%d-%H%M%S')}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 SETTINGS, METRICS, CHECKPOINT = "settings.json", "metrics.jsonl", "checkpoint.pt"
 
@@ -18,6 +19,8 @@ class Records:
     def __init__(self, folder: Path, settings: dict[str, Any], resume: bool) -> None:
         self._folder, self._writes = folder, dist.get_rank() == 0
         self._board: Any = None
+        # NCCL would pass whole checkpoints through rank 0's GPU.
+        self._group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
         if not self._writes:
             return
         if (folder / SETTINGS).exists():
@@ -26,28 +29,30 @@ class Records:
             before = json.loads((folder / SETTINGS).read_text())
             for name, value in json.loads(json.dumps(settings)).items():
                 if before.get(name) != value:
-                    raise ValueError(f"the run in {folder} has {name} {before.get(name)}, not {value}")
+                    raise ValueError(
+                        f"the run in {folder} has {name} {before.get(name)}, not {value}"
+                    )
         folder.mkdir(parents=True, exist_ok=True)
         (folder / SETTINGS).write_text(json.dumps(settings) + "\n")
 
     def start(self, tensorboard: bool) -> dict[str, Any] | None:
         """What this rank saved last, if anything. Metrics from after that are dropped."""
-        parts: list[Any] | None = None
+        saved = self._read_checkpoint() if self._writes else None
         if self._writes:
-            saved = self._read_checkpoint()
             with (self._folder / METRICS).open("a") as metrics:
                 metrics.truncate(min(metrics.tell(), saved["metrics_bytes"]) if saved else 0)
-            parts = [None] * dist.get_world_size()
-            if saved:
-                parts = [{**saved["shared"], **own} for own in saved["ranks"]]
-            if tensorboard:
-                from torch.utils.tensorboard import SummaryWriter  # it takes seconds to import
+        if self._writes and tensorboard:
+            from torch.utils.tensorboard import SummaryWriter  # it takes seconds to import
 
-                first_step = saved["shared"]["step"] + 1 if saved else 1
-                self._board = SummaryWriter(str(self._folder), purge_step=first_step)
-        received = [None]
-        dist.scatter_object_list(received, parts)
-        return received[0]
+            first_step = saved["shared"]["step"] + 1 if saved else 1
+            self._board = SummaryWriter(str(self._folder), purge_step=first_step)
+
+        shared, own = [saved and saved["shared"]], [{}]
+        dist.broadcast_object_list(shared, src=0, group=self._group)
+        if not shared[0]:
+            return None
+        dist.scatter_object_list(own, saved and saved["ranks"], src=0, group=self._group)
+        return shared[0] | own[0]
 
     def _read_checkpoint(self) -> dict[str, Any] | None:
         path = self._folder / CHECKPOINT
@@ -67,7 +72,9 @@ class Records:
     def save(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
         """`shared` is rank 0's. One file holds all ranks' parts, so they are always of one step."""
         ranks = [None] * dist.get_world_size() if self._writes else None
-        dist.gather_object(own, ranks)
+        dist.gather_object(
+            tree_map_only(torch.Tensor, torch.Tensor.cpu, own), ranks, group=self._group
+        )
         if self._writes:
             logged = (self._folder / METRICS).stat().st_size
             unfinished = self._folder / f"{CHECKPOINT}.part"

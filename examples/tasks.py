@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
 from loaders import Examples, download
 from loaders.cifar import cifar10, cifar100
 from loaders.imdb import imdb_tokens
 from loaders.movielens import movielens
+from loaders.ratings import find_ratings
 from loaders.wikitext import wikitext2
+from models.cnn import cnn
 from models.lstm import LanguageModel
 from models.ncf import NCF
-from models.resnet import resnet18, resnet20
+from models.resnet import resnet8, resnet18, resnet20
 from models.sentiment import TextClassifier
 from models.transformer import Transformer
 from models.vgg import vgg
@@ -27,7 +30,7 @@ from objectives import CLASSIFICATION, NEXT_WORD, RANKING, Objective
 
 TESTS = 10  # in a run that is measured in steps
 SMALL_WORDS = 5000
-SMALL_TEST_TOKENS = 40_000
+SMALL_TEST_TOKENS = 20_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Recipe:
     lr: float
     epochs: int = 0
     steps: int = 0
-    decay_at: tuple[float, ...] = ()  # fractions of the run at which the rate falls tenfold
+    schedule: str = "stairs"  # or "linear", which falls to zero, or PyTorch's "onecycle"
+    decay_at: tuple[float, ...] = ()  # fractions of the run at which the stairs fall tenfold
     warmup: float = 0  # the fraction over which it first rises from lr / ranks
     density: float = 0.01
     local_clip: float | None = None  # on each rank's own gradient
@@ -64,16 +68,26 @@ class Task:
 
     @property
     def steps(self) -> int:
-        return self.recipe.epochs * self.steps_per_epoch if self.recipe.epochs else self.recipe.steps
+        return (
+            self.recipe.epochs * self.steps_per_epoch if self.recipe.epochs else self.recipe.steps
+        )
 
     @property
     def test_every(self) -> int:
         return self.steps_per_epoch if self.recipe.epochs else math.ceil(self.steps / TESTS)
 
-    def lr_factor(self, step: int) -> float:
+    def make_scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        if self.recipe.schedule == "onecycle":
+            has_momentum = optimizer.defaults.get("momentum") != 0
+            return OneCycleLR(optimizer, self.recipe.lr, self.steps, cycle_momentum=has_momentum)
+        return LambdaLR(optimizer, self._lr_factor)
+
+    def _lr_factor(self, step: int) -> float:
         recipe, done, start = self.recipe, step / self.steps, 1 / dist.get_world_size()
         if done < recipe.warmup:
             return start + (1 - start) * done / recipe.warmup
+        if recipe.schedule == "linear":
+            return 1 - done
         return 0.1 ** sum(done >= fraction for fraction in recipe.decay_at)
 
 
@@ -85,7 +99,10 @@ def _images(model: nn.Module, sets: tuple[Examples, Examples], recipe: Recipe, *
 
 def resnet18_cifar10(data: Path, small: bool) -> Task:
     if small:
-        model, recipe = resnet18(width=16, stem_stride=2), Recipe(32, 0.05, steps=1000, decay_at=(0.75,))
+        model, recipe = (
+            resnet18(width=16, stem_stride=2),
+            Recipe(32, 0.05, steps=800, decay_at=(0.75,)),
+        )
     else:
         model, recipe = resnet18(), Recipe(32, lr=0.05, epochs=200, decay_at=(0.75,))
     groups: dict[bool, list[nn.Parameter]] = {True: [], False: []}
@@ -109,7 +126,7 @@ def lstm_wikitext2(data: Path, small: bool) -> Task:
 
 
 def ncf_movielens(data: Path, small: bool) -> Task:
-    *sets, users, items = movielens(data)
+    *sets, users, items = movielens(find_ratings(data, "ml-latest-small" if small else "ml-20m"))
     if small:
         model, recipe = NCF(users, items, factors=16), Recipe(1024, lr=0.0045, steps=1000)
     else:
@@ -118,47 +135,59 @@ def ncf_movielens(data: Path, small: bool) -> Task:
     return Task(model, partial(Adam, model.parameters(), betas=(0.25, 0.5)), *sets, RANKING, recipe)
 
 
-def _spardl_recipe(small: bool, epochs: int) -> Recipe:
+def _spardl_recipe(epochs: int, small: bool, small_lr: float, small_steps: int) -> Recipe:
     decay_at = tuple(epoch / epochs for epoch in (81, 122, 155) if epoch < epochs)
-    length = {"steps": 1000} if small else {"epochs": epochs}
-    return Recipe(16, lr=0.1, decay_at=decay_at, warmup=10 / epochs, **length)
+    recipe = Recipe(16, lr=0.1, epochs=epochs, decay_at=decay_at, warmup=10 / epochs)
+    return (
+        replace(recipe, batch_size=32, lr=small_lr, epochs=0, steps=small_steps)
+        if small
+        else recipe
+    )
 
 
 def vgg16_cifar10(data: Path, small: bool) -> Task:
-    return _images(vgg(16, 10, 8 if small else 64), cifar10(data), _spardl_recipe(small, 121))
+    model = vgg(16, classes=10, width=8 if small else 64)
+    return _images(model, cifar10(data), _spardl_recipe(121, small, 0.02, 1000))
 
 
 def resnet20_cifar10(data: Path, small: bool) -> Task:
     model = resnet20(stem_stride=2 if small else 1)
-    return _images(model, cifar10(data), _spardl_recipe(small, 121))
+    return _images(model, cifar10(data), _spardl_recipe(121, small, 0.05, 600))
 
 
 def vgg19_cifar100(data: Path, small: bool) -> Task:
-    return _images(vgg(19, 100, 8 if small else 64), cifar100(data), _spardl_recipe(small, 161))
+    model = vgg(19, classes=100, width=8 if small else 64)
+    return _images(model, cifar100(data), _spardl_recipe(161, small, 0.02, 300))
 
 
 def lstm_imdb(data: Path, small: bool) -> Task:
     if small:
         sets, model = imdb_tokens(data, SMALL_WORDS, 100), TextClassifier(SMALL_WORDS, 32, 1)
-        recipe = Recipe(16, lr=3, steps=1000)
+        recipe = Recipe(16, lr=1.5, steps=1500)
     else:
         sets, model = imdb_tokens(data, 25_000, 500), TextClassifier(25_000, 256, 2)
         recipe = Recipe(1, lr=0.3, epochs=31)
     return Task(model, partial(SGD, model.parameters()), *sets, CLASSIFICATION, recipe)
 
 
+# The next three are in none of the papers, and have one size. docs/quality.md uses them.
+
+
 def transformer_wikitext2(data: Path, small: bool) -> Task:
-    """From none of the papers: it stands for the many models that are trained with AdamW."""
-    if small:
-        *sets, words = wikitext2(data, 20, SMALL_WORDS, SMALL_TEST_TOKENS)
-        model = Transformer(words, 20, width=64, layers=2, dropout=0)
-        recipe = Recipe(16, lr=0.004, steps=1000, decay_at=(0.8,), warmup=0.05, clip=1)
-    else:
-        *sets, words = wikitext2(data, 128)
-        model = Transformer(words, 128, width=512, layers=6, dropout=0.2)
-        recipe = Recipe(16, lr=0.001, epochs=20, decay_at=(0.8,), warmup=0.05, clip=1)
+    *sets, words = wikitext2(data, 20, SMALL_WORDS, SMALL_TEST_TOKENS)
+    model = Transformer(words, 20, width=64, layers=2, dropout=0)
+    recipe = Recipe(16, lr=0.004, steps=1000, decay_at=(0.8,), warmup=0.05, clip=1)
     adamw = partial(AdamW, model.parameters(), betas=(0.9, 0.95), weight_decay=0.1)
     return Task(model, adamw, *sets, NEXT_WORD, recipe)
+
+
+def resnet8_cifar10(data: Path, small: bool) -> Task:
+    recipe = Recipe(32, lr=0.08, steps=2200, schedule="linear")
+    return _images(resnet8(stem_stride=2), cifar10(data), recipe, weight_decay=5e-4, nesterov=True)
+
+
+def cnn_cifar10(data: Path, small: bool) -> Task:
+    return _images(cnn(), cifar10(data), Recipe(32, lr=0.1, steps=400, schedule="linear"))
 
 
 TASKS: dict[str, Callable[[Path, bool], Task]] = {
@@ -170,6 +199,8 @@ TASKS: dict[str, Callable[[Path, bool], Task]] = {
     "vgg19-cifar100": vgg19_cifar100,
     "lstm-imdb": lstm_imdb,
     "transformer-wikitext2": transformer_wikitext2,
+    "resnet8-cifar10": resnet8_cifar10,
+    "cnn-cifar10": cnn_cifar10,
 }
 
 

@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/train.py --task resnet18-cifar10 --data DIR
 
 import argparse
 import dataclasses
+import inspect
 import os
 import sys
 
@@ -59,6 +60,14 @@ def make_task(arguments: argparse.Namespace) -> Task:
     return task
 
 
+def make_optimizer(task: Task, arguments: argparse.Namespace) -> Optimizer:
+    names = ("momentum", "nesterov", "betas")
+    changes = {name: x for name in names if (x := getattr(arguments, name)) is not None}
+    for name in changes.keys() - inspect.signature(task.make_optimizer).parameters.keys():
+        raise ValueError(f"the optimizer of {arguments.task} has no --{name}")
+    return task.make_optimizer(lr=task.recipe.lr, **changes)
+
+
 def make_hook(task: Task, optimizer: Optimizer, arguments: argparse.Namespace) -> Hook:
     local_clip = task.recipe.local_clip or None
     if arguments.method in BASELINES:
@@ -75,8 +84,8 @@ def make_hook(task: Task, optimizer: Optimizer, arguments: argparse.Namespace) -
 def prepare(arguments: argparse.Namespace, device: torch.device) -> Run:
     task = make_task(arguments)
     task.model.to(device)
-    optimizer = task.make_optimizer(lr=task.recipe.lr)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: task.lr_factor(step))
+    optimizer = make_optimizer(task, arguments)
+    scheduler = task.make_scheduler(optimizer)
     hook = make_hook(task, optimizer, arguments)
 
     settings = {
@@ -99,6 +108,11 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
         run = prepare(arguments, device)
     except (OSError, ValueError) as error:
         sys.exit(f"train.py: error: {error}")
+    if dist.get_rank() == 0:
+        print(
+            f"{arguments.task}: {len(run.task.train_set):,} training examples, on "
+            f"{dist.get_world_size()} {device.type} ranks, from step {run.step} of {run.task.steps}"
+        )
     scores = run.train(min(run.task.steps, arguments.max_steps or run.task.steps))
     if dist.get_rank() == 0:
         if isinstance(run.hook, SparseHook):

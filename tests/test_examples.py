@@ -1,61 +1,167 @@
 """The example scripts, on small data made here."""
 
+import json
+import math
 import re
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from loaders.cifar import MEAN, RECORD_BYTES, STD, cifar10
+import ablations
+import options
+import train
+from loop import evaluate
+from models.ncf import NCF
 from models.resnet import resnet18
+from objectives import RANKING
+from records import read_run
+from reproduction import papers, quality
+from support import processes
+from support.data import write_all
 from support.programs import torchrun
+from support.promises import assert_kept, assert_nothing_lost, assert_same_bits, trace
+from tasks import TASKS
 
 
-@pytest.fixture
-def folder(tmp_path):
-    """CIFAR-10's layout, with two records a training file and three for testing."""
-    folder = tmp_path / "cifar-10-batches-bin"
-    folder.mkdir()
-    for name, records in [*((f"data_batch_{i}", 2) for i in range(1, 6)), ("test_batch", 3)]:
-        planes = bytes([255] * 1024 + [0] * 1024 + [51] * 1024)
-        (folder / f"{name}.bin").write_bytes(b"".join(bytes([i]) + planes for i in range(records)))
-    return folder
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_all(tmp_path_factory.mktemp("data"))
 
 
-def test_resnet18_has_the_papers_size():
-    assert sum(p.numel() for p in resnet18().parameters()) == 11_173_962
+@pytest.fixture(scope="module")
+def pair():
+    """train.py uses the default group, so it needs a world of its own."""
+    pool = processes.Pool(2)
+    yield pool
+    pool.close()
 
 
-def test_cifar_is_read_as_colour_planes(folder):
-    train, test = cifar10(folder.parent)
-    assert (len(train), len(test)) == (10, 3)
-    image, label = test[2]
-    assert label == 2
-    torch.testing.assert_close((image * STD + MEAN)[:, 5, 7], torch.tensor([1, 0, 0.2]))
-    assert train[0][0].shape == (3, 32, 32)
+def run_script(group, line):
+    """The error message, if there is one."""
+    try:
+        train.train(options.parse_arguments(line.split()), torch.device("cpu"))
+    except SystemExit as error:
+        return error.code
+
+
+def command(data, folder, task, more):
+    return f"--task {task} --preset small --batch-size 3 --data {data} --output {folder} {more}"
+
+
+def without_times(folder):
+    lines = read_run(folder)[1]
+    return [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in lines]
+
+
+def test_the_models_have_the_papers_sizes():
+    with torch.device("meta"):
+        models = resnet18(), NCF(138_493, 26_744)
+    assert [sum(p.numel() for p in m.parameters()) for m in models] == [11_173_962, 31_832_577]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_trains_and_is_scored(pair, data, tmp_path, task):
+    assert not any(pair.run(2, run_script, command(data, tmp_path, task, "--steps 2")))
+    settings, (first, last) = read_run(tmp_path)
+    assert (settings["task"], settings["ranks"], last["step"]) == (task, 2, 2)
+    assert first["density"] == pytest.approx(0.01, rel=0.01)
+    positive = ["loss", "residual_norm", "bytes", "compute_seconds", "exchange_seconds"]
+    assert all(last[name] > 0 for name in [*positive, "selection_seconds"])
+    assert last.keys() & {"accuracy", "perplexity", "hit_rate"}
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda path: path.unlink(), "is missing"),
-        (lambda path: path.write_bytes(b""), "is truncated"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "is truncated"),
-        (lambda path: path.write_bytes(path.read_bytes()[:RECORD_BYTES]), "is truncated"),
-        (lambda path: path.write_bytes(b"<" * 2 * RECORD_BYTES), "is not CIFAR-10"),
-    ],
+    ("task", "method"),
+    [("resnet8-cifar10", "exdyna"), ("ncf-movielens", "powersgd"), ("lstm-wikitext2", "fp16")],
 )
-def test_a_bad_data_file_is_named(folder, damage, message):
-    damage(folder / "data_batch_3.bin")
-    with pytest.raises((OSError, ValueError), match=f"data_batch_3.bin {message}"):
-        cifar10(folder.parent)
+def test_a_resumed_run_is_the_same_run(pair, data, tmp_path, task, method):
+    def run(name, more=""):
+        line = command(data, tmp_path / name, task, f"--method {method} --epochs 5 {more}")
+        assert not any(pair.run(2, run_script, line))
+
+    run("whole")
+    run("parts", "--max-steps 3")
+    with (tmp_path / "parts" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')  # as if killed after the checkpoint
+    run("parts", "--resume")
+    whole, parts = without_times(tmp_path / "whole"), without_times(tmp_path / "parts")
+    assert len(whole) > 4
+    assert whole[:2] + whole[3:] == parts[:2] + parts[3:]  # step 3 has one more test
 
 
-def test_train_runs_to_a_test_accuracy(folder):
-    task = ["--task", "resnet18-cifar10", "--data", folder.parent, "--max-steps", 3]
-    result = torchrun("examples/train.py", *task, "--method", "deft", "--density", 0.01)
-    assert re.search(r"3/3 .*loss=\d.*density=0.01, sent=\d", result.stderr)
-    assert re.search(r"entries selected +111,740 +335,220", result.stdout)
-    assert re.search(r"test accuracy: 33.33%", result.stdout)  # three labels for one image
+def test_a_runs_folder_is_never_overwritten(data, tmp_path):
+    alone = processes.Pool(1)
+
+    def error(more):
+        line = command(data, tmp_path, "cnn-cifar10", f"--steps 1 {more}")
+        return alone.run(1, run_script, line)[0]
+
+    assert "has no --betas" in error("--betas 0 0.9")
+    assert error("") is None
+    assert "pass --resume" in error("")
+    assert "has seed 0, not 1" in error("--resume --seed 1")
+    (tmp_path / "checkpoint.pt").write_bytes(b"PK")
+    assert "checkpoint.pt is damaged" in error("--resume")
+    assert len(read_run(tmp_path)[1]) == 1
+    alone.close()
+
+
+def scores(group, data, task):
+    torch.manual_seed(0)
+    return evaluate(TASKS[task](data, True))
+
+
+def test_each_test_example_counts_once_at_any_world_size(pool, pair, data):
+    for task in ("cnn-cifar10", "lstm-wikitext2"):
+        on_two, on_six = pair.run(2, scores, data, task), pool.run(6, scores, data, task)
+        assert on_two[0] == on_two[1] == pytest.approx(on_six[5])
+    assert pool.run(6, scores, data, "cnn-cifar10")[0] == {"accuracy": 0.1}  # ten labels, one image
+
+
+def test_ranking_counts_ties_and_nan_against_the_rated_item():
+    outputs = torch.zeros(4, 101)
+    outputs[:2, 0], outputs[1, 1:3], outputs[3, 0] = 1, 2, math.nan
+    found = RANKING.scores(outputs, None)
+    assert found["hit_rate"].tolist() == [True, True, False, False]
+    assert found["ndcg"].tolist() == [1, 0.5, 0, 0]
+
+
+@pytest.mark.parametrize("name", sorted(ablations.ABLATIONS.keys() - {"spardl-no-in-procedure"}))
+def test_the_ablations_keep_the_promises(pool, name):
+    assert_kept(pool.run(3, trace, method=ablations.ABLATIONS[name]()))
+
+
+def test_without_in_procedure_residuals_gradient_is_lost(pool):
+    traces = pool.run(3, trace, method=ablations.NoInProcedureResiduals())
+    assert_same_bits(traces)
+    with pytest.raises(AssertionError, match="lost"):
+        assert_nothing_lost(traces)
+
+
+def test_without_the_second_stage_one_rank_searches_a_large_layer(pool):
+    whole, cut = (pool.run(4, trace, method=m)[0] for m in (ablations.WholeLayers(), "deft"))
+    assert whole.stats[-1].most_chosen > cut.stats[-1].most_chosen >= cut.stats[-1].selected / 4
+
+
+def test_every_experiment_is_a_valid_command_with_a_folder_of_its_own():
+    experiments = {*papers.EXPERIMENTS, *quality.EXPERIMENTS}
+    parsed = {
+        (str(options.parse_arguments([*e.words, "--data=.", "--output=."])), e.ranks, e.megabits)
+        for e in experiments
+    }
+    assert len(parsed) == len({experiment.name for experiment in experiments})
+
+
+def test_the_papers_preset_runs_under_torchrun(data, tmp_path):
+    task = ["--task", "resnet18-cifar10", "--data", data, "--max-steps", 1, "--tensorboard"]
+    result = torchrun("examples/train.py", *task, "--method", "deft", cwd=tmp_path)
+    assert re.search(r"1/1 .*loss=\d.*density=0.01", result.stderr)
+    assert re.search(r"entries selected +111,740", result.stdout)
+    assert "test accuracy: 10.00%" in result.stdout
+    [folder] = (tmp_path / "runs").iterdir()
+    [loss] = EventAccumulator(str(folder)).Reload().Scalars("loss")
+    assert loss.value == json.loads((folder / "metrics.jsonl").read_text())["loss"]
 
 
 def test_the_demo_prints_both_runs():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from loaders.ratings import find_ratings, read_ratings
+from loaders.ratings import read_ratings
 
 TRAINING_NEGATIVES, TEST_NEGATIVES = 4, 100
 
@@ -48,12 +48,11 @@ class Interactions:
         return torch.stack([users, items], 1), is_rated.float()
 
 
-def movielens(root: Path) -> tuple[Interactions, TensorDataset, int, int]:
+def movielens(path: Path) -> tuple[Interactions, TensorDataset, int, int]:
     """The training set, the test set, and the numbers of users and items.
 
     A test example is a user's last item and then 100 unrated ones, the same in every run.
     """
-    path = find_ratings(root)
     user_ids, item_ids, times = read_ratings(path)
     user_ids, users = user_ids.unique(return_inverse=True)
     item_ids, items = item_ids.unique(return_inverse=True)
@@ -77,7 +76,9 @@ def movielens(root: Path) -> tuple[Interactions, TensorDataset, int, int]:
     )
 
     test_users = torch.arange(user_count)[:, None].repeat(1, 1 + TEST_NEGATIVES)
-    candidates = Unrated(users, items, item_count).draw(test_users, torch.Generator().manual_seed(0))
+    candidates = Unrated(users, items, item_count).draw(
+        test_users, torch.Generator().manual_seed(0)
+    )
     candidates[:, 0] = items[last]
     labels = torch.zeros(candidates.shape).index_fill(1, torch.tensor(0), 1)
     test = TensorDataset(torch.stack([test_users, candidates], 2), labels)

@@ -1,6 +1,7 @@
 """The three layouts of MovieLens's ratings file."""
 
 import csv
+import itertools
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,17 +9,10 @@ import pyarrow.csv
 import torch
 from torch import Tensor
 
-# As the downloads unpack. Where there are several, the first wins.
-FILES = (
-    "ml-20m/ratings.csv",
-    "ml-*/ratings.csv",
-    "ml-*/ratings.dat",
-    "ml-*/u.data",
-    "ratings.csv",
-    "ratings.dat",
-    "u.data",
-)
+FILES = ("ratings.csv", "ratings.dat", "u.data")
 COLUMNS = ["userid", "movieid", "timestamp"]
+DELIMITERS = ",;\t|"
+BLANK = DELIMITERS + " \n"
 
 # The delimiter and the columns of the files that have no header. "::" reads as an empty column.
 HEADERLESS = {
@@ -27,9 +21,10 @@ HEADERLESS = {
 }
 
 
-def find_ratings(root: Path) -> Path:
-    for pattern in FILES:
-        for path in sorted(root.glob(pattern)):
+def find_ratings(root: Path, preferred: str) -> Path:
+    """In the folder of the preferred set, or else in `root` itself or any other set's."""
+    for folder, name in itertools.product((preferred, ".", "ml-*"), FILES):
+        for path in sorted(root.glob(f"{folder}/{name}")):
             return path
     raise FileNotFoundError(
         f"{root} has no ratings.csv, ratings.dat or u.data: unpack a MovieLens set into it"
@@ -59,20 +54,26 @@ def _read_table(path: Path) -> pa.Table:
     return pyarrow.csv.read_csv(
         path,
         pyarrow.csv.ReadOptions(column_names=names, skip_rows=header_line),
-        pyarrow.csv.ParseOptions(delimiter=delimiter),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, invalid_row_handler=_skip_if_blank),
         pyarrow.csv.ConvertOptions(
-            include_columns=COLUMNS, column_types=dict.fromkeys(COLUMNS, pa.int64())
+            include_columns=COLUMNS,
+            null_values=["", " "],
+            column_types=dict.fromkeys(COLUMNS, pa.int64()),
         ),
     )
+
+
+def _skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
+    return "error" if row.text.strip(BLANK) else "skip"
 
 
 def _read_header(path: Path) -> tuple[int, str, list[str]]:
     """The header's line number, its delimiter and its names."""
     with path.open(encoding="utf-8-sig") as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip(",; \t\n"))
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip(BLANK))
         number, line = next(lines, (0, ""))
-    if missing := [name for name in COLUMNS if name not in line.lower()]:
+    delimiter = max(DELIMITERS, key=line.count)
+    names = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter))]
+    if missing := [name for name in COLUMNS if name not in names]:
         raise ValueError(f"its header lacks {', '.join(missing)}: it is {line.strip()[:80]!r}")
-    delimiter = csv.Sniffer().sniff(line, ",;\t|").delimiter
-    names = next(csv.reader([line], delimiter=delimiter))
-    return number, delimiter, [name.strip().lower() for name in names]
+    return number, delimiter, names

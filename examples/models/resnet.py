@@ -42,3 +42,7 @@ def resnet18(classes: int = 10, width: int = 64, stem_stride: int = 1) -> nn.Seq
 
 def resnet20(classes: int = 10, width: int = 16, stem_stride: int = 1) -> nn.Sequential:
     return _resnet((3, 3, 3), width, stem_stride, classes)
+
+
+def resnet8(classes: int = 10, width: int = 16, stem_stride: int = 1) -> nn.Sequential:
+    return _resnet((1, 1, 1), width, stem_stride, classes)

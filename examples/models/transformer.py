@@ -24,7 +24,7 @@ class Transformer(nn.Module):
         self.output.weight = nn.init.normal_(self.embedding.weight, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """From (batch, length) tokens to (batch, length, words) scores for the tokens that follow."""
+        """From (batch, time) tokens to (batch, time, words) scores for the tokens that follow."""
         mask = nn.Transformer.generate_square_subsequent_mask(tokens.size(1), tokens.device)
         states = self.embedding(tokens) + self.positions
         for block in self.blocks:

@@ -1,0 +1,1 @@
+"""What `reproduce.py` runs, and the tables and figures that it makes."""
