@@ -9,66 +9,50 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-import sparsegrad
-from common import (
-    SHAPES,
-    GivenGradients,
-    GradientSource,
-    interleaved,
-    print_header,
-    print_row,
-    seconds,
-)
-from hook import WARM_UP, one_pass
+from common import interleaved, milliseconds, print_header, print_row, seconds
+from contenders import Contender, one_pass
+from workloads import GivenGradients, Source, entries_of, heavy_tailed, shapes_of
 
 OPTIMIZERS = {"SGD": partial(torch.optim.SGD, momentum=0.9), "AdamW": torch.optim.AdamW}
+WARM_UP, REPEATS = 4, 11
 
 
 def step_timer(
-    model: GivenGradients, source: GradientSource, kind: str, density: float, passed: bool
+    model: GivenGradients, source: Source, kind: str, density: float, passed: bool
 ) -> Callable[[], float]:
-    ddp = DistributedDataParallel(model)
-    optimizer = OPTIMIZERS[kind](ddp.parameters(), lr=0.001, fused=True)
-    sparsegrad.register(ddp, optimizer if passed else None, density=density)
+    optimizer = OPTIMIZERS[kind](model.parameters(), lr=0.001, fused=True)
+    contender = Contender(model, "auto", density, optimizer if passed else None)
 
     def trial() -> float:
-        optimizer.zero_grad(set_to_none=False)
-        ddp(source.draw()).backward()
+        contender.time_backward(source)
         return seconds(optimizer.step)
 
     return trial
 
 
-def compare(name: str, kind: str, density: float, repeats: int) -> None:
-    shapes = SHAPES[name]()
-    source = GradientSource(shapes, torch.float32, dist.get_rank())
-    models = {passed: GivenGradients(shapes, torch.float32) for passed in (False, True)}
+def compare(name: str, kind: str, density: float) -> None:
+    source = heavy_tailed(shapes_of(name), dist.get_rank())
+    models = {passed: GivenGradients(shapes_of(name)) for passed in (False, True)}
     trials = {f"{p}": step_timer(model, source, kind, density, p) for p, model in models.items()}
-    trials["pass"] = one_pass(sum(p.numel() for p in models[True].parameters()), torch.float32)
+    trials["pass"] = one_pass(entries_of(name))
     interleaved(trials, WARM_UP)
-    plain, caught_up, unit = interleaved(trials, repeats).values()
+    plain, caught_up, unit = interleaved(trials, REPEATS).values()
     assert not torch.equal(models[False].weights[0], models[True].weights[0])
-    if dist.get_rank() == 0:
-        times = (f"{1000 * time:.3g} ms" for time in (plain, caught_up - plain))
-        print_row(name, kind, density, *times, f"{(caught_up - plain) / unit:.2f}")
+    added = caught_up - plain
+    print_row(kind, density, milliseconds(plain), f"{milliseconds(added)} ({added / unit:.2f})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=SHAPES, default=["resnet18"])
+    parser.add_argument("--model", default="resnet18")
     parser.add_argument("--density", nargs="+", type=float, default=[0.01, 0.001])
-    parser.add_argument("--repeats", type=int, default=21)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    if dist.get_rank() == 0:
-        print_header("Shapes", "Optimizer", "Density", "Its fused step", "Added", "In passes")
-    for name in arguments.model:
-        for kind in OPTIMIZERS:
-            for density in arguments.density:
-                compare(name, kind, density, arguments.repeats)
+    print_header("Optimizer", "Density", "Its fused step", "Added")
+    for kind in OPTIMIZERS:
+        for density in arguments.density:
+            compare(arguments.model, kind, density)
     dist.destroy_process_group()
 
 

@@ -1,121 +1,152 @@
 """The time that each hook adds to backward, in passes of `r.add_(g); g.zero_()`:
 
-torchrun --nproc-per-node 2 benchmarks/hook.py
+torchrun --nproc-per-node 2 benchmarks/hook.py [TABLE ...] [--data DIR]
+
+Each table varies one thing. With --data, the table of gradients has real ones from CIFAR-10 too.
 """
 
 import argparse
-import hashlib
-from collections.abc import Callable
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as powersgd
-from torch.nn.parallel import DistributedDataParallel
 
-import sparsegrad
-from common import (
-    SHAPES,
-    GivenGradients,
-    GradientSource,
-    interleaved,
-    print_header,
-    print_row,
-    seconds,
-)
+import workloads
+from common import interleaved, milliseconds, print_header, print_once, print_row
+from contenders import FLOOR, PEERS, Contender, on_own_core, one_pass
+from sparsegrad import ops
+from workloads import GivenGradients, Source, entries_of, shapes_of
 
-PEERS = ["dense", "fp16", "powersgd"]
-WARM_UP = 10  # past DDP's regrouping, and until residuals have built up
+WARM_UP = 5  # past DDP's regrouping, and until residuals have built up
+PAPERS = {"deft": "DEFT", "exdyna": "ExDyna", "spardl": "SparDL"}
+BASELINES = {"topk": "Top-k", "cltk": "CLT-k", "threshold": "Hard threshold"}
 
 
-class Contender:
-    """A DDP model under one hook. Calling it times a backward."""
+class Hook(NamedTuple):
+    method: str
+    density: float = 0.01
+    kernels: str = ""  # an instruction set or "PyTorch", if not the usual
 
-    def __init__(
-        self,
-        name: str | sparsegrad.Method,
-        density: float,
-        model: GivenGradients,
-        source: GradientSource,
-    ) -> None:
-        # PyTorch's PowerSGD hook can hang on Gloo with several buckets.
-        cap = 1000 if name == "powersgd" else None
-        # The weights are all zeros, and broadcasting them would take long on a slow link.
-        self.ddp = DistributedDataParallel(model, bucket_cap_mb=cap, init_sync=False)
-        self.source, self.state = source, None
-        if name == "no exchange":
-            self.ddp.register_comm_hook(None, debugging_hooks.noop_hook)
-        elif name == "fp16":
-            self.ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
-        elif name == "powersgd":
-            state = powersgd.PowerSGDState(None, matrix_approximation_rank=1, start_powerSGD_iter=2)
-            self.ddp.register_comm_hook(state, powersgd.powerSGD_hook)
-        elif name != "dense":
-            self.state = sparsegrad.register(self.ddp, None, method=name, density=density)
-
-    def __call__(self) -> float:
-        self.ddp.zero_grad(set_to_none=False)  # fresh memory would add the noise of page faults
-        loss = self.ddp(self.source.draw())
-        dist.barrier()
-        return seconds(loss.backward)
-
-    def check(self) -> None:
-        """The ranks have the same gradient, with about as many entries as were selected."""
-        if self.state:
-            gradient = torch.cat([p.grad.view(-1) for p in self.ddp.parameters()]).float()
-            assert 0.9 <= gradient.count_nonzero() / self.state.stats.last.selected <= 1
-            digests = [None] * dist.get_world_size()
-            dist.all_gather_object(digests, hashlib.sha256(gradient.numpy()).digest())
-            assert len(set(digests)) == 1
+    def __str__(self) -> str:
+        name = PEERS.get(self.method) or f"{(PAPERS | BASELINES)[self.method]} {self.density}"
+        return f"{name}, {self.kernels}" if self.kernels else name
 
 
-def one_pass(entries: int, dtype: torch.dtype) -> Callable[[], float]:
-    residual, gradient = torch.zeros(entries), torch.zeros(entries, dtype=dtype)
+class Load(NamedTuple):
+    model: str = "resnet18"
+    gradients: str = "heavy-tailed"
+    dtype: torch.dtype = torch.float32
 
-    def trial() -> float:
-        dist.barrier()
-        return seconds(lambda: (residual.add_(gradient), gradient.zero_()))
+    def source(self, data: Path | None) -> Source:
+        make = {
+            "heavy-tailed": workloads.heavy_tailed,
+            "97% zeros": functools.partial(workloads.heavy_tailed, filled=0.03),
+            "jumping scale": workloads.jumping,
+            "real": lambda _, *rest: workloads.real(data, *rest),
+        }[self.gradients]
+        return make(shapes_of(self.model), dist.get_rank(), self.dtype)
 
-    return trial
+    def __str__(self) -> str:
+        changes = (value for value, usual in zip(self, Load(), strict=True) if value != usual)
+        return ", ".join(map(str, changes)).removeprefix("torch.") or self.model
 
 
-def compare(model_name: str, arguments: argparse.Namespace) -> None:
-    shapes, dtype = SHAPES[model_name](), getattr(torch, arguments.dtype)
-    source = GradientSource(shapes, dtype, dist.get_rank())
-    entrants = {name: (name, 1.0) for name in ["no exchange", *arguments.peers]}
-    entrants |= {f"{m} {d}": (m, d) for m in arguments.method for d in arguments.density}
-    contenders = {
-        label: Contender(*entrant, GivenGradients(shapes, dtype), source)
-        for label, entrant in entrants.items()
-    }
-    entries = sum(torch.Size(shape).numel() for shape in shapes)
-    trials = {"one pass": one_pass(entries, dtype), **contenders}
-    interleaved(trials, WARM_UP)
-    times = interleaved(trials, arguments.repeats)
-    for contender in contenders.values():
+class Table(NamedTuple):
+    runs: Sequence[Sequence[Load]]  # the loads of one run take turns, and fit in memory together
+    hooks: Sequence[Hook]
+    repeats: int = 11
+
+
+DENSE, POWERSGD = Hook("dense"), Hook("powersgd")
+USUAL = [DENSE, POWERSGD, *(Hook(m, density) for m in PAPERS for density in (0.01, 0.001))]
+TABLES = {
+    "methods": Table(
+        [[Load()]],
+        [*map(Hook, PEERS), *(Hook(m, d) for m in PAPERS | BASELINES for d in (0.1, 0.01, 0.001))],
+    ),
+    "kernels": Table(
+        [[Load()]],
+        [Hook(m, kernels=k) for m in PAPERS for k in (*ops.cpu.supported_isas(), "PyTorch")],
+        repeats=3,
+    ),
+    "gradients": Table(
+        [
+            [Load(dtype=torch.bfloat16)],
+            *([Load(gradients=kind)] for kind in ("real", "97% zeros", "jumping scale")),
+        ],
+        USUAL,
+    ),
+    "tensors": Table([[Load("11m"), Load("2000-tensors")]], [DENSE, *map(Hook, PAPERS)]),
+    "tiny": Table([[Load("tiny")]], [DENSE, POWERSGD, *map(Hook, PAPERS)], repeats=201),
+    "sizes": Table([[Load("1m"), Load("11m"), Load("112m")]], [*map(Hook, PAPERS)], repeats=5),
+    # No choice in the code was made by looking at these.
+    "held-out": Table([[Load(m)] for m in ("vgg16", "lstm", "bert-base")], USUAL[1:7], 5),
+}
+
+
+def with_kernels(kernels: str, trial: Callable[[], float]) -> float:
+    if kernels == "PyTorch":
+        with mock.patch.object(ops, "for_device", return_value=ops.pytorch):
+            return trial()
+    ops.cpu.use_isa(kernels or ops.cpu.supported_isas()[0])
+    return trial()
+
+
+def run(table: Table, loads: Sequence[Load], data: Path | None) -> dict[str, list[str]]:
+    """For each load, a pass's time and then what each hook adds."""
+    trials, contenders = {}, {}
+    for load in loads:
+        # One model serves all hooks, to save memory: a DDP acts only after its own forward.
+        model, source = GivenGradients(shapes_of(load.model), load.dtype), load.source(data)
+        trials[load, None] = one_pass(entries_of(load.model), load.dtype)
+        for hook in (Hook(FLOOR), *table.hooks):
+            contender = contenders[load, hook] = Contender(model, hook.method, hook.density)
+            trial = functools.partial(contender.time_backward, source)
+            trials[load, hook] = functools.partial(with_kernels, hook.kernels, trial)
+    interleaved(trials, WARM_UP - 1)
+    for key, contender in contenders.items():
+        trials[key]()
         contender.check()
+    times = interleaved(trials, table.repeats)
 
-    floor, unit = times.pop("no exchange"), times.pop("one pass")
-    if dist.get_rank() == 0:
-        print(f"\n{model_name}: {entries:,} entries, one pass takes {1000 * unit:.3g} ms\n")
-        print_header("Hook", "Added to backward", "In passes")
-        for label, time in times.items():
-            print_row(label, f"{1000 * (time - floor):.3g} ms", f"{(time - floor) / unit:.2f}")
+    def cells(load: Load) -> list[str]:
+        unit, floor = times[load, None], times[load, Hook(FLOOR)]
+        added = (times[load, hook] - floor for hook in table.hooks)
+        return [milliseconds(unit), *(f"{milliseconds(t)} ({t / unit:.2f})" for t in added)]
+
+    return {str(load): cells(load) for load in loads}
+
+
+def print_table(name: str, data: Path | None) -> None:
+    table, columns = TABLES[name], {}
+    for loads in table.runs:
+        if data or loads[0].gradients != "real":
+            columns |= run(table, loads, data)
+            gc.collect()
+    print_once()
+    print_header(name.capitalize(), *columns)
+    for row in zip(["One pass", *table.hooks], *columns.values(), strict=True):
+        print_row(*row)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=SHAPES, default=["resnet18"])
-    parser.add_argument("--method", nargs="+", default=["deft"])
-    parser.add_argument("--density", nargs="+", type=float, default=[0.01, 0.001])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--repeats", type=int, default=41)
+    parser.add_argument("tables", nargs="*", default=TABLES, help=", ".join(TABLES))
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--unpinned", action="store_true", help="let the ranks share all cores")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
+    if unknown := set(arguments.tables) - TABLES.keys():
+        parser.error(f"no table is called {unknown.pop()}")
     dist.init_process_group("gloo")
-    for model_name in arguments.model:
-        compare(model_name, arguments)
+    with contextlib.nullcontext() if arguments.unpinned else on_own_core():
+        for name in arguments.tables:
+            print_table(name, arguments.data)
     dist.destroy_process_group()
 
 

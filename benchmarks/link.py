@@ -4,14 +4,16 @@ python benchmarks/link.py
 """
 
 import argparse
+import functools
 import sys
 
 import torch
 import torch.distributed as dist
 
-from common import SHAPES, GivenGradients, GradientSource, interleaved, print_header, print_row
-from hook import Contender
+from common import interleaved, print_header, print_row
+from contenders import FLOOR, Contender
 from network import is_rank, launch
+from workloads import GivenGradients, heavy_tailed, shapes_of
 
 # isort: split
 from ablations import GatherPairs
@@ -27,21 +29,18 @@ DENSITY, WARM_UP, REPEATS = 0.01, 2, 3
 
 def run_rank(megabits: float) -> None:
     dist.init_process_group("gloo")
-    shapes = SHAPES["resnet18"]()
-    source = GradientSource(shapes, torch.float32, dist.get_rank())
-    contenders = {}
-    for label, method in {"floor": "no exchange", **METHODS}.items():
-        model = GivenGradients(shapes, torch.float32)
-        contenders[label] = Contender(method, DENSITY, model, source)
-    interleaved(contenders, WARM_UP)
-    times = torch.tensor(list(interleaved(contenders, REPEATS).values()))
+    shapes = shapes_of("resnet18")
+    source = heavy_tailed(shapes, dist.get_rank())
+    contenders = [Contender(GivenGradients(shapes), m, DENSITY) for m in (FLOOR, *METHODS.values())]
+    trials = {one: functools.partial(one.time_backward, source) for one in contenders}
+    interleaved(trials, WARM_UP)
+    times = torch.tensor(list(interleaved(trials, REPEATS).values()))
     dist.all_reduce(times, dist.ReduceOp.MAX)
-    for contender in contenders.values():
+    for contender in contenders:
         contender.check()
     added = 1000 * (times[1:] - times[0])
-    if dist.get_rank() == 0:
-        cells = (f"{ms:,.0f} ms ({ms / added[0]:.2f})" for ms in added)
-        print_row(f"{megabits:g}", dist.get_world_size(), *cells)
+    cells = (f"{ms:,.0f} ms ({ms / added[0]:.2f})" for ms in added)
+    print_row(f"{megabits:g}", dist.get_world_size(), *cells)
     dist.destroy_process_group()
 
 

@@ -21,6 +21,21 @@ def _run(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
+def _limit(megabits: float) -> str:
+    # The burst is a millisecond's worth: a larger one would let a sparse step go free.
+    return f"tbf rate {megabits}mbit burst {max(4000, int(125 * megabits))} limit 64mb"
+
+
+@contextlib.contextmanager
+def limit_own_link(megabits: float) -> Iterator[None]:
+    """Limits what a rank sends, on a link that `launch` left free. 0 is no limit."""
+    with contextlib.ExitStack() as cleanup:
+        if megabits:
+            _run(f"tc qdisc add dev {INTERFACE} root {_limit(megabits)}")
+            cleanup.callback(_run, f"tc qdisc delete dev {INTERFACE} root")
+        yield
+
+
 @contextlib.contextmanager
 def _network(ranks: int, megabits: float | None) -> Iterator[list[str]]:
     """Yields the names of the ranks' namespaces."""
@@ -40,10 +55,8 @@ def _network(ranks: int, megabits: float | None) -> Iterator[list[str]]:
             _run(f"ip -n {host} link set dev {INTERFACE} up")
             _run(f"ip -n {host} link set dev lo up")
             if megabits:
-                # The burst is a millisecond's worth: a larger one would let a sparse step go free.
-                limit = f"tbf rate {megabits}mbit burst {max(4000, int(125 * megabits))} limit 64mb"
-                _run(f"tc -n {switch} qdisc add dev {port} root {limit}")
-                _run(f"tc -n {host} qdisc add dev {INTERFACE} root {limit}")
+                _run(f"tc -n {switch} qdisc add dev {port} root {_limit(megabits)}")
+                _run(f"tc -n {host} qdisc add dev {INTERFACE} root {_limit(megabits)}")
         yield hosts
 
 

@@ -1,4 +1,4 @@
-"""sparsegrad.topk beside torch.topk and NumPy, on one thread: python benchmarks/topk.py"""
+"""sparsegrad.topk beside torch.topk and NumPy: python benchmarks/topk.py"""
 
 import argparse
 from collections.abc import Callable
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 import sparsegrad
-from common import interleaved, print_header, print_row, seconds
+from common import interleaved, milliseconds, print_header, print_row, seconds
 
 INPUTS: dict[str, Callable[[int], Tensor]] = {
     "normal": torch.randn,
     "heavy-tailed": lambda n: torch.randn(n) * torch.randn(n).exp(),
     "98% zeros": lambda n: torch.randn(n) * (torch.rand(n) < 0.02),
     "ascending": lambda n: torch.linspace(0, 1, n),
+    "constant": torch.ones,
 }
 
 
@@ -26,36 +27,41 @@ def numpy_partition(values: np.ndarray, k: int) -> np.ndarray:
     return magnitudes[-k:]
 
 
-def compare(values: Tensor, k: int, repeats: int) -> dict[str, float]:
-    found = values[sparsegrad.topk(values, k)].abs().sort().values
-    assert np.array_equal(found.numpy(), np.sort(numpy_partition(values.numpy(), k)))
+def compare(values: Tensor, k: int) -> dict[str, float]:
+    array = values.numpy()
+    found = np.abs(array[sparsegrad.topk(values, k).numpy()])
+    assert np.array_equal(np.sort(found), np.sort(numpy_partition(array, k)))
     actions = {
-        "sparsegrad": lambda: sparsegrad.topk(values, k),
-        "torch": lambda: values.abs().topk(k, sorted=False),
-        "numpy": lambda: numpy_partition(values.numpy(), k),
+        "ours": lambda: sparsegrad.topk(values, k),
+        "torch.topk": lambda: values.abs().topk(k, sorted=False),
+        "argpartition": lambda: np.abs(array).argpartition(len(array) - k),
+        "partition": lambda: numpy_partition(array, k),
     }
+    repeats = max(3, 3_000_000 // len(values)) | 1
     return interleaved({name: partial(seconds, run) for name, run in actions.items()}, repeats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--entries", type=int, nargs="+", default=[11_000_000])
+    parser.add_argument("--entries", type=int, nargs="+", default=[10**4, 10**5, 10**6, 11 * 10**6])
     parser.add_argument("--density", type=float, nargs="+", default=[0.1, 0.01, 0.001])
     parser.add_argument("--inputs", nargs="+", choices=INPUTS, default=list(INPUTS))
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
+    torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
 
-    print_header("Entries", "Input", "Density", "sparsegrad", "torch.topk", "NumPy", "Speed-up")
+    peers = ["torch.topk", "argpartition", "partition"]
+    print("Our time, and how many times as long each peer takes: " + " / ".join(peers) + "\n")
+    print_header("Entries", "Input", *(f"Density {density}" for density in arguments.density))
     for entries in arguments.entries:
         for name in arguments.inputs:
-            values = INPUTS[name](entries)
+            values, cells = INPUTS[name](entries), []
             for density in arguments.density:
-                times = compare(values, max(1, round(density * entries)), arguments.repeats)
-                ratio = min(times["torch"], times["numpy"]) / times["sparsegrad"]
-                cells = (f"{1000 * time:.3g} ms" for time in times.values())
-                print_row(f"{entries:,}", name, density, *cells, f"{ratio:.1f}x")
+                times = compare(values, max(1, round(density * entries)))
+                ratios = " / ".join(f"{times[peer] / times['ours']:.1f}" for peer in peers)
+                cells.append(f"{milliseconds(times['ours'])}: {ratios}")
+            print_row(f"{entries:,}", name, *cells)
 
 
 if __name__ == "__main__":

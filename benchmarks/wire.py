@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-import sparsegrad
-from common import SHAPES, GivenGradients, GradientSource, print_header, print_row
+from common import print_header, print_row
+from contenders import Contender
 from network import INTERFACE, is_rank, launch
+from workloads import GivenGradients, Source, heavy_tailed, shapes_of
 
-WARM_UP, STEPS = 5, 10
+WARM_UP, STEPS = 3, 8
 
 
 def interface_bytes() -> int:
@@ -23,14 +23,14 @@ def interface_bytes() -> int:
     return int(Path(f"/sys/class/net/{INTERFACE}/statistics/tx_bytes").read_text())
 
 
-def measure(method: str, density: float, source: GradientSource) -> None:
-    ddp = DistributedDataParallel(GivenGradients(SHAPES["resnet18"](), torch.float32))
-    state = sparsegrad.register(ddp, None, method=method, density=density)
+def measure(method: str, density: float, source: Source) -> None:
+    contender = Contender(GivenGradients(shapes_of("resnet18")), method, density)
+    ddp, state = contender.ddp, contender.state
 
     def run(steps: int) -> torch.Tensor:
         for _ in range(steps):
-            ddp.zero_grad()
-            ddp(source.draw()).backward()
+            ddp.zero_grad(set_to_none=False)
+            ddp(source()).backward()
         return torch.tensor([interface_bytes(), state.stats.total.bytes_sent])
 
     before = run(WARM_UP)
@@ -40,14 +40,14 @@ def measure(method: str, density: float, source: GradientSource) -> None:
     dist.all_gather(everyone, own)
     seen, counted = torch.stack(everyone).T
     unit = round(density * state.stats.last.entries) * (ranks - 1) / ranks
-    if dist.get_rank() == 0:
-        ratios = seen.mean() / unit, seen.max() / seen.mean(), counted.sum() / seen.sum()
-        print_row(ranks, method, f"{seen.mean():,.0f}", *(f"{ratio:.3f}" for ratio in ratios))
+    contender.check()
+    ratios = seen.mean() / unit, seen.max() / seen.mean(), counted.sum() / seen.sum()
+    print_row(ranks, method, f"{seen.mean():,.0f}", *(f"{ratio:.3f}" for ratio in ratios))
 
 
 def run_rank(arguments: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
-    source = GradientSource(SHAPES["resnet18"](), torch.float32, dist.get_rank())
+    source = heavy_tailed(shapes_of("resnet18"), dist.get_rank())
     for method in arguments.method:
         measure(method, arguments.density, source)
     dist.destroy_process_group()

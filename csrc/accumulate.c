@@ -1,12 +1,15 @@
 #include "accumulate.h"
 
+#include "parallel.h"
+
 // Short enough that float32 lanes lose no accuracy that matters to a norm.
-#define MEASURED_AT_ONCE 16384
+#define LONGEST_MEASURED 16384
+#define SLICES_AT_ONCE 256
 
 // Squares of finite entries can overflow float32, and never float64.
 static sg_moments measure_in_double(const sg_piece *slice) {
     sg_moments sums = {0, 0, 0};
-    for (int64_t i = 0; i < slice->length; i++) {
+    for (int64_t i = 0; i < slice->length && isfinite(sums.gg); i++) {
         double r = slice->residual[i], g = sg_load(slice->gradient, slice->dtype, i);
         sums.rr += r * r;
         sums.rg += r * g;
@@ -15,35 +18,67 @@ static sg_moments measure_in_double(const sg_piece *slice) {
     return sums;
 }
 
-static sg_moments measure_piece(const sg_piece *piece) {
-    sg_moments total = {0, 0, 0};
-    sg_walk walk = {piece, piece->start, piece->start + piece->length};
-    for (sg_piece slice; isfinite(total.gg) && sg_next_slice(&walk, MEASURED_AT_ONCE, &slice);) {
-        sg_moments sums = sg_isa->measure(&slice);
-        if (!isfinite(sums.rr + sums.rg + sums.gg)) sums = measure_in_double(&slice);
-        total.rr += sums.rr;
-        total.rg += sums.rg;
-        total.gg += sums.gg;
+typedef struct {
+    sg_piece slice;
+    sg_moments sums;
+    sg_moments *total;  // of the slice's piece
+} measured;
+
+static void measure_slices(int64_t first, int64_t stop, void *batch) {
+    for (measured *one = (measured *)batch + first; first < stop; first++, one++) {
+        one->sums = sg_isa->measure(&one->slice);
+        if (!isfinite(one->sums.rr + one->sums.rg + one->sums.gg)) {
+            one->sums = measure_in_double(&one->slice);
+        }
     }
-    return total;
 }
 
+// Threads measure the slices, and one adds them up in order, so the bits never depend on how many.
 void sg_measure(const sg_model *model, sg_moments *moments) {
-    for (int64_t i = 0; i < model->piece_count; i++) moments[i] = measure_piece(&model->pieces[i]);
+    for (int64_t i = 0; i < model->piece_count; i++) moments[i] = (sg_moments){0, 0, 0};
+    measured batch[SLICES_AT_ONCE];
+    for (sg_walk walk = {model->pieces, 0, model->length}; walk.next < walk.stop;) {
+        int64_t start = walk.next, count = 0;
+        while (count < SLICES_AT_ONCE &&
+               sg_next_slice(&walk, LONGEST_MEASURED, &batch[count].slice)) {
+            batch[count++].total = &moments[walk.piece - model->pieces];
+        }
+        sg_share_out(count, walk.next - start, measure_slices, batch);
+        for (const measured *one = batch; one < batch + count; one++) {
+            one->total->rr += one->sums.rr;
+            one->total->rg += one->sums.rg;
+            one->total->gg += one->sums.gg;
+        }
+    }
 }
 
-void sg_accumulate(sg_walk *walk, float factor) {
-    sg_marks unused;
-    for (sg_piece tile; sg_next_slice(walk, SG_TILE, &tile);) {
-        sg_isa->accumulate(&tile, factor, 0, &unused);
+typedef struct {
+    const sg_piece *pieces;
+    float factor;
+} pass;
+
+static void accumulate_run(int64_t first, int64_t stop, void *job) {
+    const pass *own = job;
+    sg_walk walk = {own->pieces, first, stop};
+    for (sg_piece tile; sg_next_slice(&walk, SG_TILE, &tile);) {
+        sg_isa->accumulate(&tile, own->factor, 0, NULL);
+    }
+}
+
+void sg_accumulate(const sg_model *model, float factor) {
+    sg_share_out(model->length, model->length, accumulate_run, &(pass){model->pieces, factor});
+}
+
+static void release_run(int64_t first, int64_t stop, void *job) {
+    const pass own = *(pass *)job;
+    sg_walk walk = {own.pieces, first, stop};
+    for (sg_piece tile; sg_next_slice(&walk, SG_TILE, &tile);) {
+        for (int64_t i = 0; i < tile.length; i++) {
+            tile.residual[i] = sg_hand_over(&tile, i, tile.residual[i], own.factor);
+        }
     }
 }
 
 void sg_release(const sg_model *model, float scale) {
-    for (int64_t p = 0; p < model->piece_count; p++) {
-        const sg_piece piece = model->pieces[p];
-        for (int64_t i = 0; i < piece.length; i++) {
-            piece.residual[i] = sg_hand_over(&piece, i, piece.residual[i], scale);
-        }
-    }
+    sg_share_out(model->length, model->length, release_run, &(pass){model->pieces, scale});
 }

@@ -7,8 +7,8 @@
 // The moments of each piece, which are finite exactly when all its entries are. Changes nothing.
 void sg_measure(const sg_model *model, sg_moments *moments);
 
-// Up to the end of the walk: residual += factor * gradient, and gradient = 0.
-void sg_accumulate(sg_walk *walk, float factor);
+// residual += factor * gradient, and gradient = 0.
+void sg_accumulate(const sg_model *model, float factor);
 
 // gradient = scale * residual. The residual keeps what the gradient's format cannot hold.
 void sg_release(const sg_model *model, float scale);

@@ -102,6 +102,13 @@ sg_error sg_coded_sizes(const sg_plan *plan, int64_t *sizes, int64_t *positions)
     return NULL;
 }
 
+void sg_count_by_owner(const sg_plan *plan, int64_t *counts) {
+    for (int64_t rank = 0; rank < plan->ranks; rank++) counts[rank] = 0;
+    for (int64_t i = 0; i < plan->segment_count; i++) {
+        counts[plan->segments[i].owner] += plan->segments[i].quota;
+    }
+}
+
 sg_error sg_encode(const sg_segment *segments, int64_t segment_count, int64_t owner,
                    const int64_t *positions, int64_t position_count, uint8_t *message,
                    int64_t message_size) {

@@ -13,6 +13,9 @@ typedef struct {
 // Checks a plan. Gives the bytes of each rank's message, and the number of positions in them all.
 sg_error sg_coded_sizes(const sg_plan *plan, int64_t *sizes, int64_t *positions);
 
+// For a checked plan, the positions in each rank's message.
+void sg_count_by_owner(const sg_plan *plan, int64_t *counts);
+
 // Codes the positions of one owner's segments, in their order.
 sg_error sg_encode(const sg_segment *segments, int64_t segment_count, int64_t owner,
                    const int64_t *positions, int64_t position_count, uint8_t *message,

@@ -54,16 +54,3 @@ void sg_average(const void *values, sg_dtype dtype, int64_t rows, int64_t column
         average_as(dtype, values, rows, columns, mean, owed);
     }
 }
-
-void sg_pool_norms(const float *norms, int64_t rows, int64_t columns, float *pooled) {
-    for (int64_t column = 0; column < columns; column++) {
-        double squares = 0;
-        bool used = false;
-        for (int64_t row = 0; row < rows; row++) {
-            double norm = norms[row * columns + column];
-            squares += norm * norm;
-            used |= !signbit(norm);
-        }
-        pooled[column] = copysignf((float)sqrt(squares / (double)rows), used ? 1.0F : -1.0F);
-    }
-}

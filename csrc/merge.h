@@ -14,8 +14,4 @@ int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum);
 void sg_average(const void *values, sg_dtype dtype, int64_t rows, int64_t columns, void *mean,
                 float *owed);
 
-// The root mean square of each column. A negative sign says "unused on this rank", and the result
-// keeps it only where every row has it.
-void sg_pool_norms(const float *norms, int64_t rows, int64_t columns, float *pooled);
-
 #endif

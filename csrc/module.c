@@ -1,12 +1,16 @@
 // The Python module sparsegrad._core. It checks arguments, releases the GIL and calls the core.
-// Tensors arrive as DLPack capsules, results go into the caller's tensors, and only `bind`
-// allocates. sparsegrad/_core.pyi has the signatures.
+// Tensors arrive as DLPack capsules, and results go into the caller's tensors.
+// sparsegrad/_core.pyi has the signatures.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <sys/mman.h>
 
 #include "accumulate.h"
+#include "catchup.h"
 #include "codec.h"
 #include "merge.h"
+#include "norms.h"
+#include "parallel.h"
 #include "partition.h"
 #include "select.h"
 #include "tensor.h"
@@ -43,6 +47,7 @@ static int as_kind(PyObject *capsule, sg_kind kind, sg_tensor *view) {
 static int as_floats(PyObject *from, void *to) { return as_kind(from, SG_ANY_FLOAT, to); }
 static int as_float32(PyObject *from, void *to) { return as_kind(from, SG_ONLY_FLOAT32, to); }
 static int as_float64(PyObject *from, void *to) { return as_kind(from, SG_ONLY_FLOAT64, to); }
+static int as_int32(PyObject *from, void *to) { return as_kind(from, SG_ONLY_INT32, to); }
 static int as_int64(PyObject *from, void *to) { return as_kind(from, SG_ONLY_INT64, to); }
 static int as_bytes(PyObject *from, void *to) { return as_kind(from, SG_ONLY_UINT8, to); }
 
@@ -99,6 +104,39 @@ FUNCTION(use_isa) {
     return PyArg_ParseTuple(args, "s", &name) ? PyBool_FromLong(sg_use_isa(name)) : NULL;
 }
 
+// Threads.
+
+FUNCTION(use_pool) {
+    unsigned long long run, size;
+    if (!PyArg_ParseTuple(args, "KK", &run, &size)) return NULL;
+    sg_pool pool;
+    memcpy((void *)&pool.run, &run, sizeof pool.run);
+    memcpy((void *)&pool.size, &size, sizeof pool.size);
+    sg_use_pool(pool);
+    return done(NULL);
+}
+
+FUNCTION(threads) { return PyArg_ParseTuple(args, "") ? PyLong_FromLongLong(sg_threads()) : NULL; }
+
+// Memory.
+
+// Large buffers fill faster with huge pages, and scattered accesses to them miss the TLB less.
+static void prefer_huge_pages(void *memory, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = (size_t)1 << 21, skipped = -(uintptr_t)memory % huge, size = (size_t)bytes;
+    if (size >= 2 * huge) madvise((char *)memory + skipped, size - skipped, MADV_HUGEPAGE);
+#else
+    (void)memory, (void)bytes;
+#endif
+}
+
+FUNCTION(prefer_huge_pages) {
+    sg_tensor memory;
+    if (!PyArg_ParseTuple(args, "O&", as_bytes, &memory)) return NULL;
+    prefer_huge_pages(memory.data, memory.length);
+    return done(NULL);
+}
+
 // Whole passes.
 
 static void unbind(PyObject *capsule) {
@@ -152,8 +190,7 @@ FUNCTION(accumulate) {
     sg_model model;
     float factor;
     if (!PyArg_ParseTuple(args, "O&f", as_model, &model, &factor)) return NULL;
-    sg_walk everything = {model.pieces, 0, model.length};
-    WITHOUT_GIL(sg_accumulate(&everything, factor));
+    WITHOUT_GIL(sg_accumulate(&model, factor));
     return done(NULL);
 }
 
@@ -167,39 +204,54 @@ FUNCTION(release) {
 
 // Selection.
 
-FUNCTION(select_sizes) {
-    model_or_vector source;
+static PyObject *run_selection(const sg_model *model, const sg_selection *selection,
+                               const sg_tensor *positions) {
+    int64_t count, words;
+    sg_error error = sg_select_sizes(model, selection, &count, &words);
+    if (error) return fail(error);
+    if (positions->length != count) return fail(WRONG_LENGTH);
+    void *scratch = PyMem_Malloc(8 * (size_t)words);
+    if (!scratch) return PyErr_NoMemory();
+    prefer_huge_pages(scratch, 8 * words);
+    prefer_huge_pages(positions->data, 8 * count);
+    WITHOUT_GIL(sg_select(model, selection, positions->data, scratch));
+    PyMem_Free(scratch);
+    return done(NULL);
+}
+
+FUNCTION(count_selected) {
+    sg_model model;
     sg_tensor table;
     long long owner;
-    if (!PyArg_ParseTuple(args, "O&O&L", as_model_or_vector, &source, as_table, &table, &owner)) {
-        return NULL;
-    }
+    if (!PyArg_ParseTuple(args, "O&O&L", as_model, &model, as_table, &table, &owner)) return NULL;
     sg_selection selection = {table.data, table.length, owner, false, 0};
     int64_t count, words;
-    sg_error error = sg_select_sizes(&source.model, &selection, &count, &words);
-    return error ? fail(error) : Py_BuildValue("LL", (long long)count, (long long)words);
+    sg_error error = sg_select_sizes(&model, &selection, &count, &words);
+    return error ? fail(error) : PyLong_FromLongLong(count);
 }
 
 FUNCTION(select) {
-    model_or_vector source;
-    sg_tensor table, positions, scratch;
+    sg_model model;
+    sg_tensor table, positions;
     long long owner;
     int accumulate;
     float factor;
-    if (!PyArg_ParseTuple(args, "O&O&LpfO&O&", as_model_or_vector, &source, as_table, &table,
-                          &owner, &accumulate, &factor, as_int64, &positions, as_int64, &scratch)) {
+    if (!PyArg_ParseTuple(args, "O&O&LpfO&", as_model, &model, as_table, &table, &owner,
+                          &accumulate, &factor, as_int64, &positions)) {
         return NULL;
     }
-    if (accumulate && source.model.pieces == &source.only_piece) {
-        return fail("a plain vector has no residual to accumulate into");
-    }
     sg_selection selection = {table.data, table.length, owner, accumulate, factor};
-    int64_t count, words;
-    sg_error error = sg_select_sizes(&source.model, &selection, &count, &words);
-    if (error) return fail(error);
-    if (positions.length != count || scratch.length < words) return fail(WRONG_LENGTH);
-    WITHOUT_GIL(sg_select(&source.model, &selection, positions.data, scratch.data));
-    return done(NULL);
+    return run_selection(&model, &selection, &positions);
+}
+
+FUNCTION(topk) {
+    model_or_vector source;
+    sg_tensor positions;
+    if (!PyArg_ParseTuple(args, "O&O&", as_model_or_vector, &source, as_int64, &positions)) {
+        return NULL;
+    }
+    sg_segment whole = {0, source.model.length, positions.length, 0};
+    return run_selection(&source.model, &(sg_selection){&whole, 1, 0, false, 0}, &positions);
 }
 
 FUNCTION(count_reaching) {
@@ -236,8 +288,35 @@ FUNCTION(take) { return move(args, SG_TAKE); }
 FUNCTION(write) { return move(args, SG_WRITE); }
 FUNCTION(add) { return move(args, SG_ADD); }
 FUNCTION(deliver) { return move(args, SG_DELIVER); }
-FUNCTION(gather) { return move(args, SG_GATHER); }
-FUNCTION(scatter) { return move(args, SG_SCATTER); }
+
+FUNCTION(sign_zeros) {
+    sg_model model;
+    if (!PyArg_ParseTuple(args, "O&", as_model, &model)) return NULL;
+    sg_sign_zeros(&model);
+    return done(NULL);
+}
+
+FUNCTION(catch_up) {
+    sg_tensor positions, rows, table;
+    sg_model weights, momenta, variances = {0};
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&|O&", as_int64, &positions, as_int32, &rows, as_float32,
+                          &table, as_model, &weights, as_model, &momenta, as_model, &variances)) {
+        return NULL;
+    }
+    const int64_t columns = sizeof(sg_coefficients) / sizeof(float);
+    if (rows.length != positions.length || table.length % columns) return fail(WRONG_LENGTH);
+    sg_late late = {.weights = &weights,
+                    .momenta = &momenta,
+                    .variances = variances.pieces ? &variances : NULL,
+                    .positions = positions.data,
+                    .rows = rows.data,
+                    .count = rows.length,
+                    .table = table.data,
+                    .table_rows = table.length / columns};
+    sg_error error;
+    WITHOUT_GIL(error = sg_catch_up(&late));
+    return done(error);
+}
 
 // Merging.
 
@@ -279,26 +358,47 @@ FUNCTION(average) {
     return done(NULL);
 }
 
+// Norms.
+
+FUNCTION(norms) {
+    sg_tensor moments, norms;
+    double factor, limit;
+    if (!PyArg_ParseTuple(args, "O&ddO&", as_float64, &moments, &factor, &limit, as_float32,
+                          &norms)) {
+        return NULL;
+    }
+    if (!has_rows(&moments, 3, norms.length)) return fail(WRONG_LENGTH);
+    sg_norms(moments.data, norms.length, factor, limit, norms.data);
+    return done(NULL);
+}
+
 FUNCTION(pool_norms) {
     sg_tensor norms, pooled;
     long long rows;
-    if (!PyArg_ParseTuple(args, "O&LO&", as_float32, &norms, &rows, as_float32, &pooled)) {
+    double divisor;
+    if (!PyArg_ParseTuple(args, "O&LdO&", as_float32, &norms, &rows, &divisor, as_float32,
+                          &pooled)) {
         return NULL;
     }
     if (!has_rows(&norms, rows, pooled.length)) return fail(WRONG_LENGTH);
-    WITHOUT_GIL(sg_pool_norms(norms.data, rows, pooled.length, pooled.data));
+    WITHOUT_GIL(sg_pool_norms(norms.data, rows, pooled.length, divisor, pooled.data));
     return done(NULL);
 }
 
 // The codec. `sizes` has a word for each rank.
 
 FUNCTION(coded_sizes) {
-    sg_tensor table, sizes;
-    if (!PyArg_ParseTuple(args, "O&O&", as_table, &table, as_int64, &sizes)) return NULL;
+    sg_tensor table, sizes, counts = {0};
+    if (!PyArg_ParseTuple(args, "O&O&|O&", as_table, &table, as_int64, &sizes, as_int64, &counts)) {
+        return NULL;
+    }
+    if (counts.data && counts.length != sizes.length) return fail(WRONG_LENGTH);
+    sg_plan plan = {table.data, table.length, sizes.length};
     int64_t count;
-    sg_error error =
-        sg_coded_sizes(&(sg_plan){table.data, table.length, sizes.length}, sizes.data, &count);
-    return error ? fail(error) : PyLong_FromLongLong(count);
+    sg_error error = sg_coded_sizes(&plan, sizes.data, &count);
+    if (error) return fail(error);
+    if (counts.data) sg_count_by_owner(&plan, counts.data);
+    return PyLong_FromLongLong(count);
 }
 
 FUNCTION(encode) {
@@ -361,22 +461,27 @@ static PyMethodDef functions[] = {
     ENTRY(isa),
     ENTRY(supported_isa),
     ENTRY(use_isa),
+    ENTRY(use_pool),
+    ENTRY(threads),
+    ENTRY(prefer_huge_pages),
     ENTRY(bind),
     ENTRY(measure),
     ENTRY(accumulate),
     ENTRY(release),
-    ENTRY(select_sizes),
+    ENTRY(count_selected),
     ENTRY(select),
+    ENTRY(topk),
     ENTRY(count_reaching),
     ENTRY(read),
     ENTRY(take),
     ENTRY(write),
     ENTRY(add),
     ENTRY(deliver),
-    ENTRY(gather),
-    ENTRY(scatter),
+    ENTRY(sign_zeros),
+    ENTRY(catch_up),
     ENTRY(merge),
     ENTRY(average),
+    ENTRY(norms),
     ENTRY(pool_norms),
     ENTRY(coded_sizes),
     ENTRY(encode),

@@ -4,6 +4,10 @@
 // scan rides on a pass that every rank makes anyway; a chosen position costs time and bytes.
 #define QUOTA_COST 3.0
 
+// Parts of a large layer that are fine enough to pack the bins evenly.
+#define PARTS_IN_A_BIN 4
+#define FEWEST_PARTS 16
+
 // A segment or a bin, with the number that it is ordered by.
 typedef struct {
     double score;
@@ -48,8 +52,13 @@ static void split_evenly(sg_segment whole, int64_t parts, sg_segment *into) {
     }
 }
 
+// One part for each bin, as in the paper, up to a point: among a thousand ranks, that would make
+// more segments than there are positions to choose.
 static int64_t parts_of_layer(int64_t size, int64_t entries, int64_t bins) {
-    return sg_min(size, size > entries / bins ? bins : 1);
+    int64_t share = entries / bins;
+    if (size <= share) return sg_min(size, 1);
+    int64_t enough = sg_max(FEWEST_PARTS, PARTS_IN_A_BIN * (size / (share + 1) + 1));
+    return sg_min(size, sg_min(bins, enough));
 }
 
 // The two-stage partition. Norms are agreed by layer, so its parts share a layer's norm evenly.

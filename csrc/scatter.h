@@ -18,13 +18,14 @@ typedef enum {
     SG_WRITE,    // residual = values
     SG_ADD,      // residual += values
     SG_DELIVER,  // gradient = scale * values; the residual gains what the gradient cannot hold
-    SG_GATHER,   // values = gradient
-    SG_SCATTER,  // gradient = values
 } sg_move;
 
 sg_error sg_move_values(const sg_model *model, const sg_sparse *list, sg_move what, float scale);
 
-// Whether positions ascend strictly inside [start, stop).
+// Makes the last entry of each piece's gradient -0.0 if it is zero.
+void sg_sign_zeros(const sg_model *model);
+
+// Whether positions ascend strictly inside [start, stop), where `start` is not negative.
 sg_error sg_check_positions(const int64_t *positions, int64_t count, int64_t start, int64_t stop);
 
 #endif

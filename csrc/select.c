@@ -1,111 +1,18 @@
 // A sample of a segment gives a floor that a little more than its quota should reach. One pass
-// keeps the entries that do, and a radix select cuts those candidates to the quota. A floor that is
-// too low rises whenever the candidates fill their room; one that is too high costs a second pass.
+// keeps the entries that do, and those candidates are cut to the quota. A floor that is too low
+// rises whenever the candidates fill their room; one that is too high costs a second pass.
+//
+// The pass goes in batches of tiles: all threads mark a batch, then one collects its candidates.
 #include "select.h"
 
-#include "accumulate.h"
+#include "parallel.h"
+#include "rank.h"
+#include "simd/kernels.h"
 
 #define MOST_SAMPLES 16384
 #define SHORTEST_SAMPLED 512
-#define RADIX_BITS 11
-
-typedef struct {
-    int64_t *positions;  // ascending
-    sg_key *keys;
-    sg_key *spare;  // as long as `keys`
-    int64_t count, room;
-} candidates;
-
-static int64_t room_for(int64_t quota) { return 2 * quota + MOST_SAMPLES + SG_TILE; }
-
-static candidates candidates_in(int64_t *scratch, int64_t quota) {
-    int64_t room = room_for(quota);
-    sg_key *keys = (sg_key *)(scratch + room);
-    return (candidates){scratch, keys, keys + room, 0, room};
-}
-
-static int bit_length(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
-
-// The largest key that `*rank` keys reach. On return, `*rank` counts only those that equal it.
-static sg_key radix_select(const sg_key *keys, int64_t count, int64_t *rank, sg_key *spare) {
-    for (;;) {
-        int32_t lowest = INT32_MAX, highest = 0;  // signed, because SSE2 compares only those
-        for (int64_t i = 0; i < count; i++) {
-            int32_t key = (int32_t)keys[i];
-            lowest = key < lowest ? key : lowest;
-            highest = key > highest ? key : highest;
-        }
-        sg_key base = (sg_key)lowest, range = (sg_key)(highest - lowest);
-        if (range == 0) return base;
-
-        int64_t bits = sg_min(RADIX_BITS, bit_length((uint64_t)count));
-        int64_t shift = sg_max(0, bit_length(range) - bits);
-        sg_key bin = range >> shift;
-        int64_t histogram[1 << RADIX_BITS];
-        memset(histogram, 0, (bin + 1) * sizeof *histogram);
-        for (int64_t i = 0; i < count; i++) histogram[(keys[i] - base) >> shift]++;
-        for (; histogram[bin] < *rank; bin--) *rank -= histogram[bin];
-
-        int64_t kept = 0;
-        for (int64_t i = 0; i < count; i++) {
-            sg_key key = keys[i];
-            if ((key - base) >> shift == bin) spare[kept++] = key;
-        }
-        keys = spare;
-        count = kept;
-    }
-}
-
-// The same for many keys. A sample brackets the answer, and the kernels pick out that band, so
-// that the scalar radix select sees an eighth of them.
-static sg_key ranked_key(const sg_key *keys, int64_t count, int64_t *rank, sg_key *spare) {
-    enum { SAMPLES = 512, MARGIN = 32, FEWEST = 4096 };
-    if (count < FEWEST) return radix_select(keys, count, rank, spare);
-    sg_key sample[SAMPLES];
-    for (int64_t i = 0; i < SAMPLES; i++) sample[i] = keys[i * count / SAMPLES];
-    int64_t upper = *rank * SAMPLES / count - MARGIN, lower = upper + MARGIN + MARGIN;
-    sg_key high = upper < 1 ? SG_KEY_MASK : radix_select(sample, SAMPLES, &upper, spare);
-    sg_key low = lower > SAMPLES ? 0 : radix_select(sample, SAMPLES, &lower, spare);
-
-    sg_marks band, beyond;
-    sg_offsets offsets;
-    int64_t above = 0, inside = 0;
-    for (int64_t first = 0; first < count; first += SG_TILE) {
-        int64_t length = sg_min(SG_TILE, count - first);
-        sg_isa->mark(keys + first, SG_FLOAT32, length, low, &band);
-        sg_isa->mark(keys + first, SG_FLOAT32, length, high + 1, &beyond);
-        above += sg_isa->count(&beyond, length);
-        for (int64_t i = 0; 64 * i < length; i++) band.words[i] &= ~beyond.words[i];
-        int64_t marked = sg_isa->list(&band, length, &offsets);
-        for (int64_t i = 0; i < marked; i++) spare[inside++] = keys[first + offsets.at[i]];
-    }
-    if (*rank <= above || *rank > above + inside) return radix_select(keys, count, rank, spare);
-    *rank -= above;
-    return radix_select(spare, inside, rank, spare);
-}
-
-// Keeps the best `quota` candidates, with their positions at `best`. Returns the smallest key kept.
-static sg_key cut(candidates *found, int64_t quota, int64_t *best) {
-    int64_t ties = quota;
-    sg_key last = ranked_key(found->keys, found->count, &ties, found->spare);
-    const int64_t *positions = found->positions;
-    sg_key *keys = found->keys;
-    sg_marks marks;
-    sg_offsets offsets;
-    for (int64_t first = 0, kept = 0; kept < quota; first += SG_TILE) {
-        int64_t length = sg_min(SG_TILE, found->count - first);
-        sg_isa->mark(keys + first, SG_FLOAT32, length, last + (ties <= 0), &marks);
-        int64_t marked = sg_isa->list(&marks, length, &offsets);
-        for (int64_t i = 0; i < marked; i++) {
-            int64_t at = first + offsets.at[i];
-            if (keys[at] == last && ties-- <= 0) continue;
-            best[kept] = positions[at];
-            keys[kept++] = keys[at];
-        }
-    }
-    found->count = quota;
-    return last;
-}
+#define TILES_A_THREAD 8
+#define MOST_TILES 128
 
 typedef struct {
     const void *at;
@@ -118,14 +25,20 @@ SG_INLINE values values_of(const sg_piece *piece) {
                            : (values){piece->gradient, piece->dtype};
 }
 
+typedef struct {
+    int64_t positions[MOST_SAMPLES];
+    sg_key keys[MOST_SAMPLES], spare[MOST_SAMPLES];
+} sample;
+
 // `factor` is that of a gradient still to be added, or NULL.
-static sg_key estimate_floor(sg_walk walk, int64_t quota, const float *factor, candidates *found) {
+static sg_key estimate_floor(sg_walk walk, int64_t quota, const float *factor, sample *drawn) {
     int64_t length = walk.stop - walk.next;
     if (length < SHORTEST_SAMPLED) return 0;
-    // A sample costs cache misses and saves candidates; about 4 sqrt(n) balances the two.
-    int64_t samples = sg_min(MOST_SAMPLES, (int64_t)(4 * sqrt((double)length)));
+    // A sample costs cache misses and saves candidates; this size balances the two.
+    double balanced = sqrt((double)length) * (1 + sqrt(sqrt((double)quota)) / 10);
+    int64_t samples = sg_min(MOST_SAMPLES, (int64_t)balanced);
     double expected = (double)samples * (double)quota / (double)length;
-    int64_t rank = (int64_t)(expected + 3 * sqrt(expected)) + 3;  // too high once in about 1,000
+    int64_t rank = (int64_t)(expected + 0.5) + sg_rank_margin(expected);
     if (rank >= samples) return 0;
 
     // One entry from each stretch, at a pseudo-random place so that no row length lines up with it.
@@ -134,12 +47,12 @@ static sg_key estimate_floor(sg_walk walk, int64_t quota, const float *factor, c
     for (int64_t i = 0; i < samples; i++) {
         random = random * 1664525U + 1013904223U;
         int64_t offset = (int64_t)(((double)i + (double)(random >> 8) * 0x1p-24) * stretch);
-        found->positions[i] = walk.next + sg_min(offset, length - 1);
+        drawn->positions[i] = walk.next + sg_min(offset, length - 1);
     }
     for (int64_t i = 0; i < samples; i++) {
-        const sg_piece *piece = walk.piece = sg_seek(walk.piece, found->positions[i]);
-        int64_t at = found->positions[i] - piece->start;
-        int64_t ahead = found->positions[sg_min(i + SG_LOOKAHEAD, samples - 1)] - piece->start;
+        const sg_piece *piece = walk.piece = sg_seek(walk.piece, drawn->positions[i]);
+        int64_t at = drawn->positions[i] - piece->start;
+        int64_t ahead = drawn->positions[sg_min(i + SG_LOOKAHEAD, samples - 1)] - piece->start;
         values source = values_of(piece);
         __builtin_prefetch(sg_at(source.at, source.dtype, sg_min(ahead, piece->length)));
         float value = sg_load(source.at, source.dtype, at);
@@ -147,49 +60,164 @@ static sg_key estimate_floor(sg_walk walk, int64_t quota, const float *factor, c
             __builtin_prefetch(sg_at(piece->gradient, piece->dtype, sg_min(ahead, piece->length)));
             value += *factor * sg_load(piece->gradient, piece->dtype, at);
         }
-        found->keys[i] = sg_key_of(value);
+        drawn->keys[i] = sg_key_of(value);
     }
-    return ranked_key(found->keys, samples, &rank, found->spare);
+    return sg_ranked_key(drawn->keys, samples, &rank, drawn->spare);
 }
 
-static void scan(sg_walk walk, int64_t quota, const float *factor, sg_key floor,
-                 candidates *found) {
+// Tiles, in the order of their positions.
+
+typedef struct {
+    sg_piece slice;
+    const sg_segment *segment;  // NULL between the segments, where it is only accumulated
+    const float *factor;
+    sg_key floor;
+    sg_marks marks;
+} tile;
+
+typedef struct {
+    const sg_segment *upcoming, *end;
+    int64_t owner, length;
+    const float *factor;
+    sample *drawn;
+    sg_walk walk;  // over one segment, or the gap before one
+    const sg_segment *segment;
+    sg_key floor;
+} tiling;
+
+static bool enter_next_run(tiling *rest) {
+    const sg_segment *next = rest->upcoming;
+    while (next < rest->end && (next->owner != rest->owner || next->quota == 0)) next++;
+    rest->upcoming = next;
+    rest->segment = NULL;
+    int64_t start = next < rest->end ? next->start : rest->length;
+    if (rest->factor && rest->walk.stop < start) {
+        rest->walk.stop = start;
+        return true;
+    }
+    if (next == rest->end) return false;
+    rest->segment = rest->upcoming++;
+    rest->walk = (sg_walk){sg_seek(rest->walk.piece, start), start, start + next->length};
+    rest->floor = estimate_floor(rest->walk, next->quota, rest->factor, rest->drawn);
+    return true;
+}
+
+static bool next_tile(tiling *rest, tile *next) {
+    while (!sg_next_slice(&rest->walk, SG_TILE, &next->slice)) {
+        if (!enter_next_run(rest)) return false;
+    }
+    next->segment = rest->segment;
+    next->factor = rest->factor;
+    next->floor = rest->floor;
+    return true;
+}
+
+static void mark_tiles(int64_t first, int64_t stop, void *batch) {
+    for (tile *one = (tile *)batch + first; first < stop; first++, one++) {
+        sg_marks *marks = one->segment ? &one->marks : NULL;
+        values source = values_of(&one->slice);
+        if (one->factor) {
+            sg_isa->accumulate(&one->slice, *one->factor, one->floor, marks);
+        } else {
+            sg_isa->mark(source.at, source.dtype, one->slice.length, one->floor, marks);
+        }
+    }
+}
+
+// Candidates.
+
+typedef struct {
+    int64_t *positions;  // ascending
+    sg_key *keys;
+    sg_key *spare;  // as long as `keys`
+    int64_t count;
+} candidates;
+
+static int64_t room_for(int64_t quota) { return quota + quota / 2 + SG_TILE + SG_TILE; }
+
+// Marks the keys above `last`, and the first `*ties` that equal it, which it counts off.
+static void mark_best(const sg_key *keys, int64_t count, sg_key last, int64_t *ties,
+                      sg_marks *best) {
+    sg_isa->mark(keys, SG_FLOAT32, count, last + 1, best);
+    if (*ties == 0) return;
+    sg_marks reach;
+    sg_isa->mark(keys, SG_FLOAT32, count, last, &reach);
+    for (int64_t i = 0; 64 * i < count; i++) {
+        for (uint64_t tied = reach.words[i] ^ best->words[i]; tied && *ties; tied &= tied - 1) {
+            best->words[i] |= tied & -tied;
+            --*ties;
+        }
+    }
+}
+
+// Keeps the best `quota` candidates, with their positions at `best`. Returns the smallest key kept.
+static sg_key cut(candidates *found, int64_t quota, int64_t *best) {
+    int64_t ties = quota;
+    sg_key last = sg_ranked_key(found->keys, found->count, &ties, found->spare);
     sg_marks marks;
     sg_offsets offsets;
+    for (int64_t first = 0, kept = 0; kept < quota; first += SG_TILE) {
+        int64_t length = sg_min(SG_TILE, found->count - first);
+        const int64_t *positions = found->positions + first;
+        sg_key *keys = found->keys;
+        mark_best(keys + first, length, last, &ties, &marks);
+        int64_t count = sg_isa->list(&marks, length, &offsets);
+        for (int64_t i = 0; i < count; i++) best[kept + i] = positions[offsets.at[i]];
+        if (best == found->positions) {  // they stay candidates
+            for (int64_t i = 0; i < count; i++) keys[kept + i] = keys[first + offsets.at[i]];
+        }
+        kept += count;
+    }
+    found->count = quota;
+    return last;
+}
+
+// Adds a tile's marked entries. May raise `floor`, which is for the segment's later tiles.
+static void collect(const tile *marked, candidates *found, sg_key *floor) {
+    int64_t quota = marked->segment->quota, start = marked->slice.start;
+    sg_offsets offsets;
+    int64_t count = sg_isa->list(&marked->marks, marked->slice.length, &offsets);
+    values source = values_of(&marked->slice);
+    int64_t *positions = found->positions + found->count;
+    sg_key *keys = found->keys + found->count;
+    for (int64_t i = 0; i < count; i++) positions[i] = start + offsets.at[i];
+    for (int64_t i = 0; i < count; i++) {
+        keys[i] = sg_key_of(sg_load(source.at, source.dtype, offsets.at[i]));
+    }
+    found->count += count;
+    // Later entries lose ties, so from here on they have to beat the last one kept.
+    if (found->count + SG_TILE > room_for(quota)) *floor = cut(found, quota, found->positions) + 1;
+}
+
+static void rescan(const sg_model *model, const sg_segment *segment, candidates *found) {
     found->count = 0;
-    for (sg_piece tile; sg_next_slice(&walk, SG_TILE, &tile);) {
-        // Later entries lose ties, so from here on they have to beat the last one kept.
-        if (found->count + tile.length > found->room) {
-            floor = cut(found, quota, found->positions) + 1;
-        }
-        values source = values_of(&tile);
-        if (factor) {
-            sg_isa->accumulate(&tile, *factor, floor, &marks);
-        } else {
-            sg_isa->mark(source.at, source.dtype, tile.length, floor, &marks);
-        }
-        int64_t marked = sg_isa->list(&marks, tile.length, &offsets);
-        int64_t *positions = found->positions + found->count;
-        sg_key *keys = found->keys + found->count;
-        for (int64_t i = 0; i < marked; i++) {
-            positions[i] = tile.start + offsets.at[i];
-            keys[i] = sg_key_of(sg_load(source.at, source.dtype, offsets.at[i]));
-        }
-        found->count += marked;
+    sg_walk walk = {model->pieces, segment->start, segment->start + segment->length};
+    for (tile one = {.segment = segment}; sg_next_slice(&walk, SG_TILE, &one.slice);) {
+        mark_tiles(0, 1, &one);
+        collect(&one, found, &one.floor);
     }
 }
 
-static void select_segment(sg_walk walk, int64_t quota, const float *factor, int64_t *best,
-                           int64_t *scratch) {
-    candidates found = candidates_in(scratch, quota);
-    scan(walk, quota, factor, estimate_floor(walk, quota, factor, &found), &found);
-    if (found.count < quota) scan(walk, quota, NULL, 0, &found);
-    cut(&found, quota, best);
+// The selection.
+
+typedef struct {
+    tile batch[MOST_TILES];
+    sample drawn;
+    int64_t positions[];  // the candidates', and then twice as many keys
+} workspace;
+
+static int64_t largest_quota(const sg_selection *selection) {
+    int64_t largest = 0;
+    for (int64_t i = 0; i < selection->segment_count; i++) {
+        const sg_segment *segment = &selection->segments[i];
+        if (segment->owner == selection->owner) largest = sg_max(largest, segment->quota);
+    }
+    return largest;
 }
 
 sg_error sg_select_sizes(const sg_model *model, const sg_selection *selection, int64_t *positions,
                          int64_t *scratch_words) {
-    int64_t stop = 0, largest = 0;
+    int64_t stop = 0;
     *positions = 0;
     for (int64_t i = 0; i < selection->segment_count; i++) {
         const sg_segment *segment = &selection->segments[i];
@@ -200,45 +228,73 @@ sg_error sg_select_sizes(const sg_model *model, const sg_selection *selection, i
         if (segment->start < stop) return "the segments of one owner must ascend without overlap";
         stop = segment->start + segment->length;
         *positions += segment->quota;
-        largest = sg_max(largest, segment->quota);
     }
-    *scratch_words = 2 * room_for(largest);  // a word for a position, and one for two keys
+    *scratch_words = (int64_t)sizeof(workspace) / 8 + 2 * room_for(largest_quota(selection));
     return NULL;
 }
 
 void sg_select(const sg_model *model, const sg_selection *selection, int64_t *positions,
-               int64_t *scratch) {
-    const float *factor = selection->accumulate ? &selection->factor : NULL;
-    sg_walk between = {model->pieces, 0, 0};  // over all that no scan accumulates
-    for (int64_t i = 0; i < selection->segment_count; i++) {
-        const sg_segment segment = selection->segments[i];
-        if (segment.owner != selection->owner || segment.quota == 0) continue;
-        if (segment.quota == segment.length) {
-            for (int64_t j = 0; j < segment.length; j++) positions[j] = segment.start + j;
-        } else {
-            between.stop = segment.start;
-            if (factor) sg_accumulate(&between, *factor);
-            between.piece = sg_seek(between.piece, segment.start);
-            between.next = segment.start + segment.length;
-            sg_walk walk = {between.piece, segment.start, between.next};
-            select_segment(walk, segment.quota, factor, positions, scratch);
+               void *scratch) {
+    workspace *space = scratch;
+    int64_t room = room_for(largest_quota(selection)), threads = sg_threads();
+    sg_key *keys = (sg_key *)(space->positions + room);
+    candidates found = {space->positions, keys, keys + room, 0};
+    tiling rest = {.upcoming = selection->segments,
+                   .end = selection->segments + selection->segment_count,
+                   .owner = selection->owner,
+                   .length = model->length,
+                   .factor = selection->accumulate ? &selection->factor : NULL,
+                   .drawn = &space->drawn,
+                   .walk = {model->pieces, 0, 0}};
+
+    // A lone thread collects each tile at once, while it is still in cache.
+    int64_t most = threads == 1 ? 1 : sg_min(MOST_TILES, TILES_A_THREAD * threads);
+    for (int64_t count = most; count == most;) {
+        int64_t entries = 0;
+        for (count = 0; count < most && next_tile(&rest, &space->batch[count]); count++) {
+            entries += space->batch[count].slice.length;
         }
-        positions += segment.quota;
+        sg_share_out(count, entries, mark_tiles, space->batch);
+        for (tile *one = space->batch; one < space->batch + count; one++) {
+            const sg_segment *segment = one->segment;
+            if (!segment) continue;
+            collect(one, &found, segment == rest.segment ? &rest.floor : &one->floor);
+            if (one->slice.start + one->slice.length < segment->start + segment->length) continue;
+            if (found.count < segment->quota) rescan(model, segment, &found);
+            cut(&found, segment->quota, positions);
+            positions += segment->quota;
+            found.count = 0;
+        }
     }
-    between.stop = model->length;
-    if (factor) sg_accumulate(&between, *factor);
+}
+
+// Counting.
+
+typedef struct {
+    const sg_piece *pieces;
+    const float *thresholds;
+    int64_t threshold_count;
+    int64_t *counts;
+} census;
+
+static void count_run(int64_t first, int64_t stop, void *job) {
+    const census *own = job;
+    sg_marks marks;
+    sg_walk walk = {own->pieces, first, stop};
+    for (sg_piece slice; sg_next_slice(&walk, SG_TILE, &slice);) {
+        values source = values_of(&slice);
+        for (int64_t i = 0; i < own->threshold_count; i++) {
+            sg_key floor = sg_key_of(own->thresholds[i]);
+            sg_isa->mark(source.at, source.dtype, slice.length, floor, &marks);
+            int64_t reaching = sg_isa->count(&marks, slice.length);
+            __atomic_fetch_add(&own->counts[i], reaching, __ATOMIC_RELAXED);
+        }
+    }
 }
 
 void sg_count_reaching(const sg_model *model, const float *thresholds, int64_t threshold_count,
                        int64_t *counts) {
     for (int64_t i = 0; i < threshold_count; i++) counts[i] = 0;
-    sg_marks marks;
-    sg_walk walk = {model->pieces, 0, model->length};
-    for (sg_piece tile; sg_next_slice(&walk, SG_TILE, &tile);) {
-        values source = values_of(&tile);
-        for (int64_t i = 0; i < threshold_count; i++) {
-            sg_isa->mark(source.at, source.dtype, tile.length, sg_key_of(thresholds[i]), &marks);
-            counts[i] += sg_isa->count(&marks, tile.length);
-        }
-    }
+    census job = {model->pieces, thresholds, threshold_count, counts};
+    sg_share_out(model->length, model->length * threshold_count, count_run, &job);
 }

@@ -18,7 +18,7 @@ sg_error sg_select_sizes(const sg_model *model, const sg_selection *selection, i
 // For a checked selection: the positions of the `quota` largest magnitudes in each of the owner's
 // segments, ascending. Ties go to the lower position.
 void sg_select(const sg_model *model, const sg_selection *selection, int64_t *positions,
-               int64_t *scratch);
+               void *scratch);
 
 // counts[i] = the number of entries whose magnitude reaches that of thresholds[i].
 void sg_count_reaching(const sg_model *model, const float *thresholds, int64_t threshold_count,

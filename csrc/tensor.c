@@ -27,6 +27,7 @@ static sg_error check_type(const dl_tensor *tensor, sg_kind kind, sg_dtype *dtyp
             return single || brain || half ? NULL : "expected float32, bfloat16 or float16";
         case SG_ONLY_FLOAT32: return single ? NULL : "expected float32";
         case SG_ONLY_FLOAT64: return has_type(tensor, DL_FLOAT, 64) ? NULL : "expected float64";
+        case SG_ONLY_INT32: return has_type(tensor, DL_INT, 32) ? NULL : "expected int32";
         case SG_ONLY_INT64: return has_type(tensor, DL_INT, 64) ? NULL : "expected int64";
         default: return has_type(tensor, DL_UINT, 8) ? NULL : "expected uint8";
     }

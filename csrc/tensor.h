@@ -9,6 +9,7 @@ typedef enum {
     SG_ANY_FLOAT,
     SG_ONLY_FLOAT32,
     SG_ONLY_FLOAT64,
+    SG_ONLY_INT32,
     SG_ONLY_INT64,
     SG_ONLY_UINT8
 } sg_kind;

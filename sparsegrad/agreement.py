@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsegrad import routes
 from sparsegrad.exchange import Exchange
 from sparsegrad.ops import plan
 
-# Up to here each rank sends its norms to all. Above, each pools a slice and a second round spreads
-# the results, so that the norms cost a rank the same bytes at any world size.
+# Up to here each rank sends its norms to all. Above, they are pooled in stages, and in bfloat16, so
+# that a rank's messages grow only with the logarithm of the world size.
 MOST_RANKS_IN_ONE_ROUND = 16
 
 
@@ -30,7 +31,6 @@ class Report(NamedTuple):
 
 
 _HEADER = struct.Struct("<Iddq??2x")  # a checksum of the settings, then a Report
-_HEADER_WORDS = _HEADER.size // 4
 
 
 class Agreement(NamedTuple):
@@ -42,20 +42,34 @@ class Agreement(NamedTuple):
 
 def agree(exchange: Exchange, settings: str, report: Report, norms: Tensor) -> Agreement:
     """`norms` is float32: infinite for a layer with inf or NaN, and negative for an unused one."""
-    packed = _HEADER.pack(zlib.crc32(settings.encode()), *report)
-    header = torch.frombuffer(bytearray(packed), dtype=torch.float32)
-    ranks = exchange.ranks
-    if ranks <= MOST_RANKS_IN_ONE_ROUND:
-        rows = exchange.all_gather(torch.cat([header, norms])).view(ranks, -1)
-        pooled = plan.pool_norms(rows[:, _HEADER_WORDS:])
-    else:
-        slices = plan.even_shares(len(norms), ranks)
-        sizes = [_HEADER_WORDS + size for size in slices]
-        messages = torch.cat([part for own in norms.split(slices) for part in (header, own)])
-        rows = exchange.all_to_all(messages, sizes, [sizes[exchange.rank]] * ranks).view(ranks, -1)
-        pooled = exchange.all_gather(plan.pool_norms(rows[:, _HEADER_WORDS:]), slices)
+    header = _HEADER.pack(zlib.crc32(settings.encode()), *report)
+    alike, pooled = _pool(exchange, header, norms)
+    if alike:
+        return Agreement(report, report.forgot, list(range(exchange.ranks)), pooled)
+    return Agreement(*_reconcile(exchange, settings, header), pooled)
 
-    headers = bytes(rows[:, :_HEADER_WORDS].reshape(-1).view(torch.uint8).tolist())
+
+def _pool(exchange: Exchange, header: bytes, norms: Tensor) -> tuple[bool, Tensor]:
+    """Whether all ranks have the same header, and the root mean square of their norms."""
+    stages = routes.stages(exchange.rank, exchange.ranks, MOST_RANKS_IN_ONE_ROUND)
+    dtype = torch.float32 if len(stages) == 1 else torch.bfloat16
+    own = _as_tensor(header, dtype)
+    alike = True
+    for stage in stages:
+        # No rank's header is all zeros, so that passes a difference on.
+        message = torch.cat([own if alike else torch.zeros_like(own), norms.to(dtype)])
+        incoming = dict.fromkeys(stage.sources, len(message))
+        rows = exchange.relay(message, stage.targets, incoming).view(len(incoming), -1)
+        headers, norms = rows.split_with_sizes([len(own), len(norms)], dim=1)
+        alike = all(bytes(row) == header for row in headers.view(torch.uint8).tolist())
+        norms = plan.pool_norms(norms, divisor=exchange.ranks if stage is stages[-1] else 1)
+    return alike, norms
+
+
+def _reconcile(exchange: Exchange, settings: str, header: bytes) -> tuple[Report, bool, list[int]]:
+    """A second look, at every rank's header. They may differ under Join, or after loading."""
+    ranks = exchange.ranks
+    headers = bytes(exchange.all_gather(_as_tensor(header)).tolist())
     checksums, reports = [], []
     for checksum, *fields in _HEADER.iter_unpack(headers):
         checksums.append(checksum)
@@ -66,7 +80,11 @@ def agree(exchange: Exchange, settings: str, report: Report, norms: Tensor) -> A
         _require_same("settings", dict(enumerate(_gather_text(exchange, settings))))
     _require_same("density", {rank: reports[rank].density for rank in active})
     _require_same("the number of steps taken", {r: reports[r].steps for r in range(ranks)})
-    return Agreement(reports[active[0]], any(r.forgot for r in reports), active, pooled)
+    return reports[active[0]], any(r.forgot for r in reports), active
+
+
+def _as_tensor(data: bytes, dtype: torch.dtype = torch.uint8) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
 def _require_same(subject: str, by_rank: dict[int, object]) -> None:
@@ -77,7 +95,7 @@ def _require_same(subject: str, by_rank: dict[int, object]) -> None:
 
 
 def _gather_text(exchange: Exchange, text: str) -> list[str]:
-    message = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-    sizes = exchange.all_gather(torch.tensor([len(message)])).tolist()
+    message = _as_tensor(text.encode())
+    sizes = exchange.all_gather(torch.tensor([len(message)], device="cpu")).tolist()
     texts = exchange.all_gather(message, sizes).split(sizes)
     return [bytes(codes.tolist()).decode() for codes in texts]

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsegrad.agreement import Agreement, Report, agree
 from sparsegrad.exchange import Exchange, all_reduce_bytes, stored_bytes
 from sparsegrad.layout import Layout
+from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Sparse
 from sparsegrad.settings import Settings
 from sparsegrad.stats import Counts, Stats
@@ -33,7 +34,7 @@ class Gradients(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    used: Tensor  # a flag for each layer and dense layer: whether some rank used it
+    used: list[bool]  # a flag for each layer and dense layer: whether some rank used it
     delivered: Tensor | None  # after a sparse step for an optimizer, positions in the residual
 
 
@@ -62,8 +63,13 @@ class Averager:
         if agreement.forgot:  # ranks that remembered different things would plan differently
             self.memory = {}
 
-        used = ~agreement.norms.signbit()
-        finite = float(agreement.norms.max()) < math.inf
+        pooled = agreement.norms.tolist()
+        used = (
+            [True] * len(pooled)
+            if gradients.used is None
+            else (~agreement.norms.signbit()).tolist()
+        )
+        finite = max(pooled) < math.inf
         result = delivered = None
         if finite:
             step = self._begin_step(gradients, factor, agreement)
@@ -73,7 +79,7 @@ class Averager:
             self.steps += 1
         else:  # GradScaler does not communicate: each rank must see the overflow for itself
             layers = [*layout.gradients(), *gradients.dense_layers]
-            _multiply(list(itertools.compress(layers, used.tolist())), math.nan)
+            _multiply(list(itertools.compress(layers, used)), math.nan)
 
         entries = layout.entries if finite else 0
         self.stats.record(
@@ -107,10 +113,8 @@ class Averager:
             norm = math.sqrt((moments if used is None else moments[used])[:, 2].sum())
             factor = clip / norm if factor * norm > clip else factor
 
-        powers = moments.new_tensor([1, 2 * factor, factor * factor])
-        norms = (moments * powers).sum(1).abs_().sqrt_()  # of residual + factor * gradient
         # Beyond this bound a sum over the ranks could overflow, which is as bad as infinity now.
-        norms = norms.where(norms < FLOAT32_MAX / self.exchange.ranks, math.inf).float()
+        norms = plan.norms(moments, factor, limit=FLOAT32_MAX / self.exchange.ranks)
         return factor, norms if used is None else norms.where(used, -norms)
 
     def _deliver(
@@ -129,7 +133,7 @@ class Averager:
             dense += gradients.layout.buckets
         else:
             step.residual.deliver(*result, scale)
-            gradients.layout.sign_zeros()
+            gradients.layout.model.sign_zeros()
         _multiply(dense, 1 / step.ranks)  # before summing, as DDP does
         self.exchange.all_reduce(dense)
         _multiply(
@@ -139,7 +143,7 @@ class Averager:
 
     def _begin_step(self, gradients: Gradients, factor: float, agreement: Agreement) -> Step:
         layout = gradients.layout
-        norms = agreement.norms[: len(layout.sizes)]
+        norms = agreement.norms[: layout.sizes.numel()]
         k = max(1, round(self.density * layout.entries))
         if gradients.used is not None:
             used = ~norms.signbit()

@@ -44,54 +44,46 @@ def _powers(decay: float, most: int) -> Tensor:
 
 
 def _coefficients(rule: Rule, most_missed: int) -> Tensor:
-    """A column for each number of missed steps."""
+    """A row for each number of missed steps, as `Ops.catch_up` takes it.
+
+    The momentum keeps `kept` of itself, and moves the weight by `travel` times itself. Adam's
+    variance is multiplied by `shrink`.
+    """
     kept = _powers(rule.decay, most_missed)
     travel = rule.rate * rule.decay / (1 - rule.decay) * (1 - kept)
     # A sum of n noisy gradients stands for n steps that each had an n-th of its square.
     weights = _powers(rule.variance_decay, most_missed).cumsum(0)
     shrink = weights / torch.arange(1, most_missed + 2, device="cpu")
     constants = (torch.full_like(kept, value) for value in (rule.rate, rule.epsilon))
-    return torch.stack([kept, travel, shrink, *constants]).float()
+    return torch.stack([kept, travel, shrink, *constants], 1).float()
 
 
 class CatchUp:
     """For one optimizer. It reaches all layers' tensors at once, as methods reach the buckets."""
 
     def __init__(self, residual: Residual) -> None:
-        self._residual = residual
+        self._residual, self._ops = residual, ops.for_device(residual.flat.device)
         self._edges = torch.tensor(residual.offsets, device=residual.flat.device)
         self._addresses: list[int] = []
         self._models: list[Model] = []
 
     def apply(self, late: Late, layers: Mapping[int, Stepped]) -> None:
         """`layers` go by their index in the residual."""
-        positions, coefficients = self._look_up(late, layers)
-        weights, momenta, *variances = self._bound(layers)
-        kept, travel, shrink, rate, epsilon = coefficients
-        if variances:  # the step just taken is redone too, with the corrected variance
-            before = variances[0].gather(positions)
-            after = before * shrink
-            variances[0].scatter(positions, after)
-            travel = (travel + rate) / after.sqrt_().add_(epsilon)
-            travel -= rate / before.sqrt_().add_(epsilon)
-        momentum = momenta.gather(positions)
-        momenta.scatter(positions, momentum * kept)
-        weights.scatter(positions, weights.gather(positions).sub_(momentum.mul_(travel)))
+        self._ops.catch_up(self._bound(layers), *self._look_up(late, layers))
 
-    def _look_up(self, late: Late, layers: Mapping[int, Stepped]) -> tuple[Tensor, list[Tensor]]:
-        """The positions that lie in these layers, and their coefficients."""
-        positions, columns, most = late
+    def _look_up(self, late: Late, layers: Mapping[int, Stepped]) -> tuple[Tensor, Tensor, Tensor]:
+        """The positions that lie in these layers, their rows of coefficients, and the table."""
+        positions, rows, most = late
         numbers: dict[Rule, int] = {}
         rule_of_layer = [-1] * len(self._residual.layers)
         for index, layer in layers.items():
             rule_of_layer[index] = numbers.setdefault(layer.rule, len(numbers))
         if any(rule_of_layer):  # not just rule 0 for all
             counts = torch.searchsorted(positions, self._edges).diff()
-            rules = columns.new_tensor(rule_of_layer).repeat_interleave(counts)
+            rules = rows.new_tensor(rule_of_layer).repeat_interleave(counts)
             inside = (rules >= 0).nonzero().view(-1)
-            positions, columns = positions[inside], (columns + rules * (most + 1))[inside]
-        table = torch.cat([_coefficients(rule, most) for rule in numbers], 1).to(positions.device)
-        return positions, [row.index_select(0, columns) for row in table]
+            positions, rows = positions[inside], (rows + rules * (most + 1))[inside]
+        return positions, rows, torch.cat([_coefficients(rule, most) for rule in numbers])
 
     def _bound(self, layers: Mapping[int, Stepped]) -> list[Model]:
         addresses = [tensor.data_ptr() for layer in layers.values() for tensor in layer.tensors]
@@ -111,7 +103,7 @@ class CatchUp:
             buffers.append(tensor.as_strided([layer.numel()], [1]))
             places.append((layer.numel(), residual.offsets[index], index, 0))
         table = torch.tensor(places, device="cpu")
-        return ops.for_device(residual.flat.device).bind(residual.flat, buffers, table)
+        return self._ops.bind(residual.flat, buffers, table)
 
 
 def lies_like(tensor: Tensor, view: Tensor) -> bool:

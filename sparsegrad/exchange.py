@@ -1,13 +1,21 @@
 """Moving bytes between ranks, and counting them. A step calls torch.distributed only here."""
 
+import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
+
+from sparsegrad import gloo, routes
+
+# Among more, a message to each would cost more than it carries, so an all-gather goes in stages.
+MOST_RANKS_GATHERED_AT_ONCE = 64
+
+TAG = 0x5347  # keeps our messages apart from any that the script sends in the same group
 
 
 def all_reduce_bytes(size: int, ranks: int) -> int:
@@ -21,8 +29,9 @@ class Exchange(ABC):
     Every size counts elements and must be known at both ends: Gloo aborts on a mismatch.
     """
 
-    def __init__(self, rank: int, ranks: int) -> None:
-        self.rank, self.ranks = rank, ranks
+    def __init__(self, rank: int, ranks: int, device: torch.device) -> None:
+        """`device` is where messages must be to travel."""
+        self.rank, self.ranks, self._device = rank, ranks, device
         self.reset_counts()
 
     def reset_counts(self) -> None:
@@ -33,26 +42,40 @@ class Exchange(ABC):
 
     def all_to_all(self, messages: Tensor, sizes: Sequence[int], incoming: Sequence[int]) -> Tensor:
         """Sends rank i the i-th run of `messages`. Returns the runs sent here, in rank order."""
-        if self.ranks == 1:
-            return messages
-        started, width = time.perf_counter(), messages.element_size()
-        received = self._all_to_all(
-            _as_bytes(messages), [width * s for s in sizes], [width * s for s in incoming]
-        )
-        self._count(started, messages.nbytes - width * sizes[self.rank])
-        return reinterpret(received.to(messages.device), messages.dtype)
+        runs = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+        return self._round(messages, dict(enumerate(runs)), dict(enumerate(incoming)))
 
     def all_gather(self, message: Tensor, incoming: Sequence[int] | None = None) -> Tensor:
         """Every rank's message, in rank order. They have one size unless `incoming` lists them."""
-        sizes = [message.numel()] * self.ranks
-        return self.all_to_all(torch.cat([message] * self.ranks), sizes, incoming or sizes)
+        sizes = incoming or [message.numel()] * self.ranks
+        for sources, targets in routes.stages(self.rank, self.ranks, MOST_RANKS_GATHERED_AT_ONCE):
+            heard = {peer: sum(sizes[group.start : group.stop]) for peer, group in sources.items()}
+            message = self.relay(message, targets, heard)
+        return message
 
     def swap(self, message: Tensor, to: int, source: int, incoming: int) -> Tensor:
         """Sends to one rank while receiving from another, with no word to the rest."""
+        return self.relay(message, [to], {source: incoming})
+
+    def relay(self, message: Tensor, targets: Sequence[int], incoming: Mapping[int, int]) -> Tensor:
+        """Sends one message to several ranks. Returns those from `incoming`, end to end."""
+        return self._round(message, dict.fromkeys(targets, slice(None)), incoming)
+
+    def _round(
+        self, outbox: Tensor, runs: Mapping[int, slice], incoming: Mapping[int, int]
+    ) -> Tensor:
+        if self.ranks == 1:
+            return outbox
         started = time.perf_counter()
-        received = self._swap(_as_bytes(message), to, source, incoming * message.element_size())
-        self._count(started, message.nbytes)
-        return reinterpret(received.to(message.device), message.dtype)
+        staged = outbox.to(self._device).contiguous()
+        inbox = staged.new_empty(sum(incoming.values()))
+        sends = {peer: staged[run] for peer, run in runs.items()}
+        receives = dict(zip(incoming, inbox.split_with_sizes([*incoming.values()]), strict=True))
+        if self.rank in sends:
+            receives.pop(self.rank).copy_(sends.pop(self.rank))
+        self._transfer(sends, receives)
+        self._count(started, sum(message.nbytes for message in sends.values()))
+        return inbox.to(outbox.device)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Sums each tensor over the ranks, in place."""
@@ -67,10 +90,7 @@ class Exchange(ABC):
         self.seconds += time.perf_counter() - started
 
     @abstractmethod
-    def _all_to_all(self, messages: Tensor, sizes: list[int], incoming: list[int]) -> Tensor: ...
-
-    @abstractmethod
-    def _swap(self, message: Tensor, to: int, source: int, incoming: int) -> Tensor: ...
+    def _transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None: ...
 
     @abstractmethod
     def _all_reduce(self, tensors: Sequence[Tensor]) -> None: ...
@@ -79,10 +99,6 @@ class Exchange(ABC):
 def reinterpret(vector: Tensor, dtype: torch.dtype) -> Tensor:
     """`view`, which refuses some empty tensors for their strides."""
     return vector.view(dtype) if vector.numel() else vector.new_empty(0, dtype=dtype)
-
-
-def _as_bytes(vector: Tensor) -> Tensor:
-    return reinterpret(vector.contiguous(), torch.uint8)
 
 
 def stored_bytes(tensor: Tensor) -> int:
@@ -95,10 +111,11 @@ class GroupExchange(Exchange):
     """Over a process group, for a model on `device`."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(group.rank(), group.size())
-        self._group = group
         # Gloo cannot send pairwise from a GPU, and NCCL sends from nowhere else.
-        self._device = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
+        staging = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
+        super().__init__(group.rank(), group.size(), staging)
+        self._group = group
+        self._socket_threads = gloo.socket_threads() if staging.type == "cpu" else []
 
     def everyone_came(self, occasion: str, timeout: float) -> bool:
         """A roll call through the group's store, which leaves the group sound if it fails.
@@ -117,27 +134,19 @@ class GroupExchange(Exchange):
             store.set(f"verdict/{call}", str(store.add(f"came/{call}", 0) == self.ranks))
         return store.get(f"verdict/{call}") == b"True"
 
-    def _inbox(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self._device)
-
-    def _all_to_all(self, messages: Tensor, sizes: list[int], incoming: list[int]) -> Tensor:
-        inbox = self._inbox(sum(incoming))
-        dist.all_to_all_single(inbox, messages.to(self._device), incoming, sizes, self._group)
-        return inbox
-
-    def _swap(self, message: Tensor, to: int, source: int, incoming: int) -> Tensor:
-        inbox = self._inbox(incoming)
+    def _transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+        # Gloo holds a message back until its receiver has asked for it. Gloo's own all-to-all asks
+        # after sending, so the request queues behind the data, and the two directions take turns.
         transfers = [
-            dist.P2POp(action, tensor, group=self._group, group_peer=peer)
-            for action, tensor, peer in [
-                (dist.irecv, inbox, source),
-                (dist.isend, message.to(self._device), to),
-            ]
-            if tensor.numel()
+            dist.P2POp(action, tensors[peer].view(torch.uint8), None, self._group, TAG, peer)
+            for action, tensors in [(dist.irecv, receives), (dist.isend, sends)]
+            for peer in sorted(tensors, key=lambda peer: (peer - self.rank) % self.ranks)
+            if tensors[peer].numel()
         ]
-        for work in dist.batch_isend_irecv(transfers) if transfers else []:
+        with gloo.not_preempting(self._socket_threads):
+            posted = dist.batch_isend_irecv(transfers) if transfers else []
+        for work in posted:
             work.wait()
-        return inbox
 
     def _all_reduce(self, tensors: Sequence[Tensor]) -> None:
         for work in [dist.all_reduce(t, group=self._group, async_op=True) for t in tensors]:

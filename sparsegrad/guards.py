@@ -95,7 +95,7 @@ class LoopGuard:
         self._thrown_away |= cleared
 
     def _is_cleared(self, parameter: int) -> bool:
-        """What we deliver may be all zeros too, but `Layout.sign_zeros` has marked it."""
+        """What we deliver may be all zeros too, but `Model.sign_zeros` has marked it."""
         gradient = self._parameters[parameter].grad
         if gradient is None:
             return True

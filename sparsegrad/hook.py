@@ -174,7 +174,7 @@ class HookState:
         else:
             self._follower.note_delivery(delivered, self.density, gradients.joined)
         if sparse and not gradients.joined:
-            self._guard.note_sparse_step(compress(self._residual.index, used.tolist()), scale)
+            self._guard.note_sparse_step(compress(self._residual.index, used), scale)
 
 
 def hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:

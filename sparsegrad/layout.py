@@ -38,17 +38,6 @@ class Layout:
         return [self.buckets[b][at : at + length] for length, _, b, at in self._places.tolist()]
 
     @cached_property
-    def _last_entries(self) -> list[Tensor]:
-        places = self._places[self.sizes > 0]
-        last = places[:, _BUCKET_OFFSET] + places[:, _LENGTH] - 1
-        return [last[places[:, _BUCKET] == i].to(b.device) for i, b in enumerate(self.buckets)]
-
-    def sign_zeros(self) -> None:
-        """Makes each piece's last entry -0.0 if it is zero, which tells it from a cleared one."""
-        for bucket, last in zip(self.buckets, self._last_entries, strict=True):
-            bucket.index_copy_(0, last, torch.rsub(bucket.index_select(0, last), 0).neg_())
-
-    @cached_property
     def _pieces_in_residual(self) -> Tensor | None:
         """Starts, stops and residual offsets, in the residual's order. None if nothing moves."""
         stops, offsets = self.sizes.cumsum(0), self._places[:, _RESIDUAL_OFFSET]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from sparsegrad import ops
+
 
 class Residual:
     """One float32 vector with a slice for each layer, in an order that DDP's regrouping leaves be.
@@ -17,7 +19,7 @@ class Residual:
         self.layers = dict(layers)
         self.index = {id(parameter): i for i, parameter in enumerate(layers.values())}
         self.offsets = list(itertools.accumulate((p.numel() for p in layers.values()), initial=0))
-        self.flat = torch.zeros(self.offsets[-1], dtype=torch.float32, device=device)
+        self.flat = ops.zeros(self.offsets[-1], torch.float32, device)
 
     def of(self, parameter: Tensor) -> Tensor:
         """A view in the parameter's shape."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsegrad.exchange import Exchange
 from sparsegrad.layout import Layout
 from sparsegrad.ops import plan
-from sparsegrad.ops.interface import OWNER, QUOTA, Model, Ops, Segment, Sparse, as_table
+from sparsegrad.ops.interface import Model, Ops, Segment, Sparse, as_table
 
 
 class DenseIsCheaper(Exception):
@@ -72,10 +72,7 @@ class Step:
     def share(self, segments: Sequence[Segment] | Tensor, positions: Tensor) -> Tensor:
         """Tells all ranks the positions chosen here. Returns those of every segment, in turn."""
         table = as_table(segments)
-        sizes = plan.coded_sizes(table, self.ranks)
-        chosen = (
-            table.new_zeros(self.ranks).index_add_(0, table[:, OWNER], table[:, QUOTA]).tolist()
-        )
+        sizes, chosen = plan.loads(table, self.ranks)
         self._most_chosen += max(chosen)
         most_values = min(self.entries, sum(chosen))
         self.plan_to_send((self.ranks - 1) * sum(sizes), and_later=self._value_bytes(most_values))
@@ -87,11 +84,17 @@ class Step:
         self.plan_to_send(self._value_bytes(len(positions)))
         self._values_moved = True
         slices = plan.even_shares(len(positions), self.ranks)
-        first, count = sum(slices[: self.rank]), slices[self.rank]
+        count, first = slices[self.rank], sum(slices[: self.rank])
+        own = slice(first, first + count)
         values = self.residual.take(positions, self.wire_dtype)
+        if self.ranks == 2:  # swapping all the values is the same bytes in one round
+            rows = self.exchange.all_gather(values).view(2, len(values))
+            mean, rounded_off = self.ops.average(rows)
+            self.residual.add(positions[own], rounded_off[own])
+            return Sparse(positions, mean)
         rows = self.exchange.all_to_all(values, slices, [count] * self.ranks)
         mean, rounded_off = self.ops.average(rows.view(self.ranks, count))
-        self.residual.add(positions[first : first + count], rounded_off)
+        self.residual.add(positions[own], rounded_off)
         return Sparse(positions, self.exchange.all_gather(mean, slices))
 
     def agree(self, numbers: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsegrad import ops
 from sparsegrad.residual import Residual
 
 # An entry that has waited far longer than the mean more likely had no gradient for most of that
@@ -38,8 +39,9 @@ class Waits:
         return self._delivered_at is not None
 
     def _zeros(self) -> Tensor:
+        flat = self._residual.flat
         with torch.inference_mode(False):  # or a later step could not change it
-            return torch.zeros_like(self._residual.flat, dtype=torch.int16)
+            return ops.zeros(len(flat), torch.int16, flat.device)
 
     def advance(self, positions: Tensor, density: float) -> Late:
         """Counts a step that delivered these entries."""

@@ -1,5 +1,6 @@
 """Ranks that disagree, die or dawdle."""
 
+import datetime
 import os
 import random
 import signal
@@ -8,7 +9,7 @@ import time
 import pytest
 import torch
 
-from sparsegrad import ExDyna, SparDL
+from sparsegrad import ExDyna, SparDL, gloo
 from support import processes
 from support.audit import every_method
 from support.promises import SHAPES, layered, trace
@@ -90,6 +91,41 @@ def test_the_others_raise_when_a_rank_dies(method, how, rounds):
     first, dead, last = processes.run_to_exit(3, die_in_a_round, method, how, rounds)
     assert dead == (-signal.SIGKILL if how == "killed" else "ZeroDivisionError")
     assert first == last == "RuntimeError"
+
+
+def outwait(group):
+    brief = torch.distributed.new_group(timeout=datetime.timedelta(seconds=1))
+    rank = ProcessRank(brief, SHAPES)
+    if group.rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            rank.step(layered(SHAPES, 0, 0))
+    torch.distributed.barrier(group)
+    return rank.state.stats.total.steps
+
+
+def test_a_silent_peer_costs_the_groups_timeout_and_no_more():
+    pool = processes.Pool(2)
+    try:
+        assert pool.run(2, outwait) == [0, 0]
+    finally:
+        pool.close()
+
+
+def with_a_message_of_the_scripts_own(group):
+    rank, letter = ProcessRank(group, SHAPES), torch.tensor([7.0 * group.rank()])
+    if rank.rank == 0:
+        pending = torch.distributed.irecv(letter, group=group, group_src=1)
+    rank.step(layered(SHAPES, rank.rank, 0))
+    if rank.rank == 1:
+        pending = torch.distributed.isend(letter, group=group, group_dst=0)
+    pending.wait()
+    return float(letter), {os.sched_getscheduler(thread) for thread in gloo.socket_threads()}
+
+
+def test_a_step_leaves_the_scripts_own_messages_and_gloos_threads_as_they_were(pool):
+    for letter, policies in pool.run(2, with_a_message_of_the_scripts_own):
+        assert letter == 7
+        assert all(policy == os.SCHED_OTHER for policy in policies)
 
 
 def dawdling(link, **options):

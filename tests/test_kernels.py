@@ -87,9 +87,9 @@ def test_long_inputs(kind, dtype):
         assert_same(cpu.topk(values, k), pytorch.topk(values, k))
 
 
-def sampled_positions(length):
+def sampled_positions(length, k):
     """Where csrc/select.c looks to estimate its floor."""
-    samples = min(16384, int(4 * math.sqrt(length)))
+    samples = min(16384, int(math.sqrt(length) * (1 + math.sqrt(math.sqrt(k)) / 10)))
     random, positions = 1, []
     for i in range(samples):
         random = (random * 1664525 + 1013904223) % 2**32
@@ -101,10 +101,10 @@ def sampled_positions(length):
 @pytest.mark.parametrize("kind", ["random", "ascending", "ties"])
 @pytest.mark.parametrize("bait", [0, 1000], ids=["floor too low", "floor too high"])
 def test_inputs_that_fool_the_estimate(length, kind, bait):
-    values = INPUTS[kind](length, torch.float32).float()
-    sampled = sampled_positions(length)
-    values[sampled] = bait * (1 + torch.rand(len(sampled)))
     for k in (length // 100, length // 10):
+        values = INPUTS[kind](length, torch.float32).float()
+        sampled = sampled_positions(length, k)
+        values[sampled] = bait * (1 + torch.rand(len(sampled)))
         assert_same(cpu.topk(values, k), pytorch.topk(values, k))
         twins = Twins(values / 2, [values], [(length, 0, 0, 0)])
         twins.both("select", as_table([Segment(0, length, k, 0)]), 0, 0.5)
@@ -112,10 +112,10 @@ def test_inputs_that_fool_the_estimate(length, kind, bait):
 
 @pytest.mark.parametrize("bait", [0, 1000])
 def test_candidates_that_fool_the_second_sample(bait):
-    values = torch.randn(16384)
-    values[::32] = bait * (1 + torch.rand(512))
-    values[sampled_positions(len(values))] *= bait > 0  # so that all are candidates
     for k in (600, 8000, 16300):
+        values = torch.randn(16384)
+        values[::32] = bait * (1 + torch.rand(512))
+        values[sampled_positions(len(values), k)] = 0  # so that all are candidates
         assert_same(cpu.topk(values, k), pytorch.topk(values, k))
 
 
@@ -173,7 +173,42 @@ def test_gather_and_scatter_across_pieces(scattered, dtype):
     scattered.both("add", positions, values)
     scattered.both("write", positions[::2].contiguous(), values[::2].contiguous())
     scattered.both("release", 7.0)
-    scattered.both("scatter", positions, 3 * scattered.both("gather", positions))
+
+
+def test_only_last_entries_that_are_zero_get_a_sign(scattered):
+    scattered.both("accumulate", 1.0)
+    scattered.both("deliver", torch.tensor([699]), torch.tensor([2.0]), 1.0)
+    scattered.both("sign_zeros")
+    for _, *buckets in scattered.buffers:
+        negative_zeros = [((b == 0) & b.signbit()).nonzero().view(-1).tolist() for b in buckets]
+        assert negative_zeros == [[4_000, 49_002], [35_006, 49_999], []]
+
+
+@every_dtype
+@pytest.mark.parametrize("kinds", [2, 3], ids=["SGD", "Adam"])
+def test_catch_up(dtype, kinds):
+    sizes = [700, 0, 90_000, 1]
+    places = torch.tensor([(size, 0, layer, 0) for layer, size in enumerate(sizes)])
+    before = [[torch.rand(size).to(dtype) for size in sizes] for _ in range(kinds)]
+    positions = (torch.rand(sum(sizes)) < 0.1).nonzero().view(-1)
+    rows, table = torch.randint(50, positions.shape, dtype=torch.int32), torch.rand(50, 5)
+    results = []
+    for ops in (cpu, pytorch):
+        tensors = [[layer.clone() for layer in kind] for kind in before]
+        models = [ops.bind(torch.zeros(max(sizes)), kind, places) for kind in tensors]
+        ops.catch_up(models, positions, rows, table)
+        results.append(torch.stack([torch.cat(kind) for kind in tensors]))
+    assert_same(*results)
+    assert (results[0][0] != torch.cat(before[0])).sum() > len(positions) / 2
+
+
+def test_rows_of_zeros_and_of_negative_zeros_are_all_cleared():
+    rows = torch.randn(900, 24) * (torch.rand(900, 1) < 0.1)
+    rows[::3] += 0  # which leaves a negative zero in about half the entries of the others
+    for dtype in GRADIENT_DTYPES:
+        twins = Twins(torch.randn(21_600), [rows.view(-1).to(dtype)], [(21_600, 0, 0, 0)])
+        twins.both("select", as_table([Segment(5, 10_000, 90, 0)]), 0, 1.0)
+        assert not twins.buffers[0][1].view(torch.uint8).any()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

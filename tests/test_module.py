@@ -51,6 +51,8 @@ def test_bind_checks_its_buffers(residual, bucket, places, message):
         (lambda m: m.select(as_table([(0, 5, 1, 0), (4, 5, 1, 0)]), 0, 1.0), "overlap"),
         (lambda m: _core.measure(m._bound, raw(torch.ones(2).double())), "wrong length"),
         (lambda m: _core.accumulate(raw(torch.ones(10)), 1), "PyCapsule"),
+        (lambda m: cpu.catch_up([m, m], ints(1), ints(2).int(), torch.ones(2, 5)), "the table"),
+        (lambda m: cpu.catch_up([m, m], ints(10), ints(0).int(), torch.ones(1, 5)), "out of range"),
         (lambda m: plan.deft(ints(4), torch.ones(1), 5, [0]), "k must be"),
         (lambda m: plan.deft(ints(4), torch.tensor([torch.nan]), 2, [0]), "finite"),
         (lambda m: plan.coded_sizes(as_table([(0, 5, 1, 2)]), 2), "not a rank"),

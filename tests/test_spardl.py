@@ -30,7 +30,7 @@ def test_rounds_are_the_papers_and_no_message_outgrows_its_quota(ranks, teams):
     between = doubling(teams) if teams.bit_count() > 1 else [1] * len(doubling(teams))
     blocks_by_round = doubling(size)[::-1] + between + doubling(size)
     for stats, log in threads.run(ranks, logged, method=SparDL(teams), density=0.05):
-        assert [kind for kind, _ in log] == ["all to all"] + ["swap"] * len(blocks_by_round)
+        assert [peers for peers, _ in log] == [ranks - 1] + [1] * len(blocks_by_round)
         assert stats.rounds == len(log)
         for (_, sent), blocks in zip(log[1:], blocks_by_round, strict=True):
             assert sent <= blocks * (2 * quota + code + 1)

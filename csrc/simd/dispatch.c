@@ -13,6 +13,16 @@ static const sg_kernels *const fastest_first[] = {
 
 const sg_kernels *sg_isa = &sg_kernels_portable;
 
+sg_eight sg_bits_of_byte[256];
+
+__attribute__((constructor)) static void list_the_bits_of_each_byte(void) {
+    for (int byte = 0; byte < 256; byte++) {
+        for (int bit = 0, found = 0; bit < 8; bit++) {
+            if (byte >> bit & 1) sg_bits_of_byte[byte][found++] = (uint16_t)bit;
+        }
+    }
+}
+
 const sg_kernels *sg_supported_isa(int index) {
     for (const sg_kernels *const *isa = fastest_first; *isa; isa++) {
         if ((*isa)->supported() && index-- == 0) return *isa;

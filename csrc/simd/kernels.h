@@ -14,6 +14,7 @@
 
 // One bit for each entry of a tile.
 typedef union {
+    uint8_t bytes[SG_TILE / 8];
     uint16_t vectors[SG_TILE / SG_LANES];
     uint64_t words[SG_TILE / 64];
 } sg_marks;
@@ -22,6 +23,10 @@ typedef union {
 typedef struct {
     uint16_t at[SG_TILE + 8];
 } sg_offsets;
+
+// For each byte, the numbers of its set bits, from the lowest.
+typedef uint16_t sg_eight __attribute__((vector_size(16)));
+extern sg_eight sg_bits_of_byte[256];
 
 // Sums of products of residual r and gradient g. They give the norm of r + c g for any c.
 typedef struct {
@@ -33,7 +38,8 @@ typedef struct {
     bool (*supported)(void);
     // Sums in float32, so a slice with huge entries comes out infinite.
     sg_moments (*measure)(const sg_piece *slice);
-    // residual += factor * gradient, and gradient = 0. Marks the sums that reach `floor`.
+    // residual += factor * gradient, and gradient = 0. Marks the sums that reach `floor`, unless
+    // `marks` is NULL.
     void (*accumulate)(const sg_piece *tile, float factor, sg_key floor, sg_marks *marks);
     // Marks the values that reach `floor`.
     void (*mark)(const void *values, sg_dtype dtype, int64_t length, sg_key floor, sg_marks *marks);

@@ -15,6 +15,21 @@
      : (dtype) == SG_BFLOAT16 ? kernel(SG_BFLOAT16, __VA_ARGS__) \
                               : kernel(SG_FLOAT16, __VA_ARGS__))
 
+// One run of addresses does not fill a core's memory bandwidth, so we read several side by side.
+#define STREAMS 4
+
+// Calls `visit` with the index of each vector among `length` entries, and its number of lanes.
+#define FOR_VECTORS(length, visit, ...)                                                 \
+    int64_t whole = (length) / SG_LANES, rest = (length) % SG_LANES;                    \
+    int64_t stride = whole / STREAMS;                                                   \
+    for (int64_t i = 0; i < stride; i++) {                                              \
+        for (int64_t stream = 0; stream < STREAMS; stream++) {                          \
+            visit(stream * stride + i, SG_LANES, __VA_ARGS__);                          \
+        }                                                                               \
+    }                                                                                   \
+    for (int64_t i = STREAMS * stride; i < whole; i++) visit(i, SG_LANES, __VA_ARGS__); \
+    if (rest) visit(whole, rest, __VA_ARGS__)
+
 // A slice's last vector may be short. Padded with zeros, it goes through the same code.
 SG_INLINE SG_TARGET vec load_lanes(const void *values, sg_dtype dtype, int64_t at, int64_t lanes) {
     if (lanes == SG_LANES) return vec_load(sg_at(values, dtype, at), dtype);
@@ -76,55 +91,51 @@ SG_INLINE void clear_last_word(sg_marks *marks, int64_t length) {
     if (length % 64) marks->words[length / 64] = 0;
 }
 
-SG_INLINE SG_TARGET vec accumulate_lanes(sg_dtype dtype, sg_piece tile, vec factor, int64_t at,
-                                         int64_t lanes) {
-    vec sum = vec_add(load_lanes(tile.residual, SG_FLOAT32, at, lanes),
-                      vec_mul(factor, load_lanes(tile.gradient, dtype, at, lanes)));
-    store_lanes(tile.residual + at, sum, lanes);
-    memset(sg_at(tile.gradient, dtype, at), 0, (size_t)(lanes * sg_size_of(dtype)));
-    return sum;
+// By their bits, so -0.0 is not. Dense gradients are told by the first word alone.
+SG_INLINE bool are_zeros(const void *values, sg_dtype dtype) {
+    uint64_t words[SG_LANES / 2], any = 0;
+    memcpy(words, values, sizeof *words);
+    if (words[0]) return false;
+    memcpy(words, values, (size_t)(SG_LANES * sg_size_of(dtype)));
+    for (int64_t i = 0; i < SG_LANES * sg_size_of(dtype) / 8; i++) any |= words[i];
+    return !any;
+}
+
+// Most rows of an embedding have no gradient. Leaving them be spares the writes to memory.
+SG_INLINE SG_TARGET void accumulate_vector(int64_t i, int64_t lanes, sg_dtype dtype, sg_piece tile,
+                                           vec factor, sg_key floor, sg_marks *marks) {
+    int64_t at = i * SG_LANES;
+    void *gradient = sg_at(tile.gradient, dtype, at);
+    bool idle = lanes == SG_LANES && are_zeros(gradient, dtype);
+    if (idle && !marks) return;
+    vec sum = load_lanes(tile.residual, SG_FLOAT32, at, lanes);
+    if (!idle) {
+        sum = vec_add(sum, vec_mul(factor, load_lanes(gradient, dtype, 0, lanes)));
+        store_lanes(tile.residual + at, sum, lanes);
+        memset(gradient, 0, (size_t)(lanes * sg_size_of(dtype)));
+    }
+    if (marks) marks->vectors[i] = mark_lanes(sum, floor, lanes);
 }
 
 SG_INLINE SG_TARGET void accumulate_as(sg_dtype dtype, sg_piece tile, vec factor, sg_key floor,
                                        sg_marks *marks) {
-    int64_t whole = tile.length / SG_LANES, rest = tile.length % SG_LANES;
-    for (int64_t i = 0; i < whole; i++) {
-        vec sum = accumulate_lanes(dtype, tile, factor, i * SG_LANES, SG_LANES);
-        marks->vectors[i] = mark_lanes(sum, floor, SG_LANES);
-    }
-    if (rest) {
-        vec sum = accumulate_lanes(dtype, tile, factor, whole * SG_LANES, rest);
-        marks->vectors[whole] = mark_lanes(sum, floor, rest);
-    }
+    FOR_VECTORS(tile.length, accumulate_vector, dtype, tile, factor, floor, marks);
 }
 
 static SG_TARGET void accumulate(const sg_piece *tile, float factor, sg_key floor,
                                  sg_marks *marks) {
-    clear_last_word(marks, tile->length);
+    if (marks) clear_last_word(marks, tile->length);
     FOR_DTYPE(tile->dtype, accumulate_as, *tile, vec_splat(factor), floor, marks);
 }
 
-SG_INLINE SG_TARGET void mark_vector(sg_dtype dtype, const void *values, int64_t i, int64_t lanes,
+SG_INLINE SG_TARGET void mark_vector(int64_t i, int64_t lanes, sg_dtype dtype, const void *values,
                                      sg_key floor, sg_marks *marks) {
     marks->vectors[i] = mark_lanes(load_lanes(values, dtype, i * SG_LANES, lanes), floor, lanes);
 }
 
-// One run of addresses does not fill a core's memory bandwidth, so we read several side by side.
-#define STREAMS 4
-
 SG_INLINE SG_TARGET void mark_as(sg_dtype dtype, const void *values, int64_t length, sg_key floor,
                                  sg_marks *marks) {
-    int64_t whole = length / SG_LANES, rest = length % SG_LANES;
-    int64_t stride = whole / STREAMS;
-    for (int64_t i = 0; i < stride; i++) {
-        for (int64_t stream = 0; stream < STREAMS; stream++) {
-            mark_vector(dtype, values, stream * stride + i, SG_LANES, floor, marks);
-        }
-    }
-    for (int64_t i = STREAMS * stride; i < whole; i++) {
-        mark_vector(dtype, values, i, SG_LANES, floor, marks);
-    }
-    if (rest) mark_vector(dtype, values, whole, rest, floor, marks);
+    FOR_VECTORS(length, mark_vector, dtype, values, floor, marks);
 }
 
 static SG_TARGET void mark(const void *values, sg_dtype dtype, int64_t length, sg_key floor,
@@ -151,7 +162,7 @@ SG_INLINE SG_TARGET void list_word(uint64_t word, int64_t first, uint16_t *offse
 }
 
 // No branch predictor can tell which words have marks, or how many, so few branches here ask.
-static SG_TARGET int64_t list(const sg_marks *marks, int64_t length, sg_offsets *offsets) {
+SG_INLINE SG_TARGET int64_t list_few(const sg_marks *marks, int64_t length, sg_offsets *offsets) {
     int64_t words = (length + 63) / 64, marked = 0;
     for (int64_t group = 0; group < words; group += 64) {
         uint64_t busy = 0;
@@ -165,6 +176,27 @@ static SG_TARGET int64_t list(const sg_marks *marks, int64_t length, sg_offsets 
         }
     }
     return marked;
+}
+
+// Writes eight offsets for each byte, and keeps as many as it has marks.
+SG_INLINE SG_TARGET int64_t list_many(const sg_marks *marks, int64_t length, sg_offsets *offsets) {
+    uint16_t *next = offsets->at;
+    sg_eight first = {0};
+    for (int64_t i = 0; 64 * i < length; i++) {
+#pragma GCC unroll 8
+        for (int64_t j = 8 * i; j < 8 * i + 8; j++, first += 8) {
+            uint8_t byte = marks->bytes[j];
+            sg_eight listed = first + sg_bits_of_byte[byte];
+            memcpy(next, &listed, sizeof listed);
+            next += __builtin_popcount(byte);
+        }
+    }
+    return next - offsets->at;
+}
+
+static SG_TARGET int64_t list(const sg_marks *marks, int64_t length, sg_offsets *offsets) {
+    bool many = count(marks, length) > length / 40;
+    return many ? list_many(marks, length, offsets) : list_few(marks, length, offsets);
 }
 
 const sg_kernels SG_KERNELS = {SG_ISA_NAME, supported, measure, accumulate, mark, count, list};

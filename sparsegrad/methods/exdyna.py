@@ -19,6 +19,9 @@ BLOCK_MULTIPLE = 32
 # Multiples of the predicted threshold: under 1% apart near it, up to 16-fold either way, and zero.
 LADDER = [0.0] + [2 ** (rung**3 / 1024) for rung in range(-16, 17)]
 
+# Every rank hears every other's counts. With many ranks they are small, and so is their dtype.
+COUNT_DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
+
 # The threshold is kept as a multiple of the values' root mean square, so it follows their scale.
 FIRST_RATIO = 2.5
 LEAST_RATIO = 2**-8  # where most values are zero, the threshold must not sink beyond recall
@@ -51,8 +54,8 @@ class ExDyna(Method):
 
         candidates = step.select(partitions)
         values = step.residual.read(candidates)
-        quotas = _scale_threshold(step, values)
-        chosen = candidates[step.ops.topk(values, quotas[step.rank])]
+        quotas = _scale_threshold(step, values, max(part.quota for part in partitions))
+        chosen = candidates.index_select(0, step.ops.topk(values, quotas[step.rank]))
         partitions = [part._replace(quota=quotas[part.owner]) for part in partitions]
         positions = step.share(partitions, chosen)
 
@@ -92,13 +95,13 @@ def _block_edges(entries: int, blocks: int) -> Tensor:
     return edges.clamp_(max=entries)
 
 
-def _scale_threshold(step: Step, values: Tensor) -> list[int]:
+def _scale_threshold(step: Step, values: Tensor, most_candidates: int) -> list[int]:
     """Finds the threshold that k of all ranks' candidates reach. Returns each rank's share."""
     rms = float(step.layer_norms.double().norm()) / math.sqrt(step.entries)
     ratio = step.memory.get("threshold_ratio", FIRST_RATIO)
     rungs = torch.tensor([ratio * rms * x for x in LADDER], dtype=torch.float32, device="cpu")
-    own_counts = step.ops.count_reaching(values, rungs)
-    counts = step.agree(own_counts.int() if step.k < 2**31 else own_counts)
+    dtype = next(d for d in COUNT_DTYPES if most_candidates <= torch.iinfo(d).max)
+    counts = step.agree(step.ops.count_reaching(values, rungs).to(dtype)).long()
 
     rung, shares = _shares_at_threshold(counts, step.k)
     if rms > 0:

@@ -1,16 +1,25 @@
-"""The choice of back end for a device, and the public top-k."""
+"""The choice of back end for a device, model-sized vectors, and the public top-k."""
 
 import operator
 
 import torch
 from torch import Tensor
 
+from sparsegrad import _core
 from sparsegrad.ops import cpu, pytorch
 from sparsegrad.ops.interface import GRADIENT_DTYPES, Ops
 
 
 def for_device(device: torch.device) -> Ops:
-    return cpu if device.type == "cpu" else pytorch
+    return cpu if device == cpu.CPU else pytorch
+
+
+def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector with an entry for each of the model's."""
+    vector = torch.empty(count, dtype=dtype, device=device)
+    if vector.is_cpu and count:
+        _core.prefer_huge_pages(cpu.raw(vector.view(torch.uint8)))
+    return vector.zero_()
 
 
 def topk(tensor: Tensor, k: int) -> Tensor:
@@ -28,4 +37,4 @@ def topk(tensor: Tensor, k: int) -> Tensor:
     if not 0 <= k <= tensor.numel():
         raise ValueError(f"k must be from 0 to the tensor's {tensor.numel()} entries, got {k}")
     ops = for_device(tensor.device) if tensor.dtype in GRADIENT_DTYPES else pytorch
-    return ops.topk(tensor.detach().contiguous().view(-1), k)
+    return ops.topk(tensor.contiguous(), k)

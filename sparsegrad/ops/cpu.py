@@ -1,5 +1,6 @@
 """The operations of `interface.py` on the C core. This file allocates; the core only fills in."""
 
+import ctypes
 import itertools
 import os
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from sparsegrad import _core
-from sparsegrad.ops.interface import Segment, Sparse, as_table
+from sparsegrad.ops.interface import Sparse
 
+CPU = torch.device("cpu")
 raw = torch._C._to_dlpack  # a tensor as the core takes it
 
 
@@ -26,21 +28,21 @@ def use_isa(name: str) -> None:
         raise ValueError(f"SPARSEGRAD_ISA must be one of {choices} on this CPU, got {name!r}")
 
 
+def _use_pytorchs_threads() -> None:
+    """Through its stable C interface, which has them from PyTorch 2.10."""
+    libtorch = ctypes.CDLL(torch._C.__file__)
+    if hasattr(libtorch, "torch_parallel_for"):
+        functions = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
+        _core.use_pool(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
+
+
 use_isa(os.environ.get("SPARSEGRAD_ISA") or supported_isas()[0])
+_use_pytorchs_threads()
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
     """On the CPU, whatever the script's default device."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _select(source: Any, segments: Tensor, owner: int, factor: float | None) -> Tensor:
-    table = raw(segments)
-    count, scratch_words = _core.select_sizes(source, table, owner)
-    positions, scratch = empty(count), empty(scratch_words)
-    accumulate = factor is not None
-    _core.select(source, table, owner, accumulate, factor or 0, raw(positions), raw(scratch))
-    return positions
+    return torch.empty(shape, dtype=dtype, device=CPU)
 
 
 def _count_reaching(source: Any, thresholds: Tensor) -> Tensor:
@@ -66,7 +68,10 @@ class Model:
         _core.release(self._bound, scale)
 
     def select(self, segments: Tensor, owner: int, factor: float | None = None) -> Tensor:
-        return _select(self._bound, segments, owner, factor)
+        table = raw(segments)
+        positions = empty(_core.count_selected(self._bound, table, owner))
+        _core.select(self._bound, table, owner, factor is not None, factor or 0, raw(positions))
+        return positions
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:
         return _count_reaching(self._bound, thresholds)
@@ -90,21 +95,22 @@ class Model:
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         _core.deliver(self._bound, raw(positions), raw(values), scale)
 
-    def gather(self, positions: Tensor) -> Tensor:
-        values = empty(positions.numel(), dtype=torch.float32)
-        _core.gather(self._bound, raw(positions), raw(values))
-        return values
-
-    def scatter(self, positions: Tensor, values: Tensor) -> None:
-        _core.scatter(self._bound, raw(positions), raw(values))
+    def sign_zeros(self) -> None:
+        _core.sign_zeros(self._bound)
 
 
 def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
     return Model(residual, buckets, places)
 
 
+def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Tensor) -> None:
+    _core.catch_up(raw(positions), raw(rows), raw(table), *(model._bound for model in tensors))
+
+
 def topk(values: Tensor, k: int) -> Tensor:
-    return _select(raw(values), as_table([Segment(0, values.numel(), k, 0)]), 0, None)
+    positions = empty(k)
+    _core.topk(raw(values), raw(positions))
+    return positions
 
 
 def count_reaching(values: Tensor, thresholds: Tensor) -> Tensor:

@@ -71,19 +71,24 @@ class Model(Protocol):
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         """gradient[positions] = scale * values. The residual gains what does not fit."""
 
-    def gather(self, positions: Tensor) -> Tensor:
-        """The buckets' values, as float32."""
-
-    def scatter(self, positions: Tensor, values: Tensor) -> None:
-        """buckets[positions] = values."""
+    def sign_zeros(self) -> None:
+        """Makes each piece's last entry -0.0 if it is zero, which tells it from a cleared one."""
 
 
 class Ops(Protocol):
     def bind(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
         """`places` has a row for each piece: length, residual offset, bucket, bucket offset."""
 
+    def catch_up(
+        self, tensors: Sequence[Model], positions: Tensor, rows: Tensor, table: Tensor
+    ) -> None:
+        """`tensors` have the weights, the momentum and, for Adam, the variance as their buckets.
+
+        Each position has an int32 row of `table`: kept, travel, shrink, rate and epsilon.
+        """
+
     def topk(self, values: Tensor, k: int) -> Tensor:
-        """Ascending positions of a vector's k largest magnitudes; ties go to the lower one."""
+        """Ascending positions of a contiguous tensor's k largest magnitudes; ties go lower."""
 
     def count_reaching(self, values: Tensor, thresholds: Tensor) -> Tensor:
         """How many of a vector's magnitudes reach each float32 threshold."""

@@ -18,11 +18,18 @@ def even_shares(total: int, parts: int) -> list[int]:
     return [share + 1] * extra + [share] * (parts - extra)
 
 
-def pool_norms(norms: Tensor) -> Tensor:
-    """Each column's root mean square; negative where all its rows are, which means unused."""
+def norms(moments: Tensor, factor: float, limit: float) -> Tensor:
+    """Of residual + factor * gradient, from `Model.measure`. From `limit` up they are infinite."""
+    result = empty(moments.numel() // 3, dtype=torch.float32)
+    _core.norms(raw(moments), factor, limit, raw(result))
+    return result
+
+
+def pool_norms(norms: Tensor, divisor: int) -> Tensor:
+    """Each column's sqrt(sum of squares / divisor); negative, for unused, where all rows are."""
     rows, columns = norms.shape
     pooled = empty(columns, dtype=torch.float32)
-    _core.pool_norms(raw(norms.contiguous()), rows, raw(pooled))
+    _core.pool_norms(raw(norms.float().contiguous()), rows, divisor, raw(pooled))
     return pooled
 
 
@@ -42,8 +49,12 @@ def balance_blocks(loads: Tensor, parts: int) -> Tensor:
     return edges
 
 
+def loads(segments: Tensor, ranks: int) -> tuple[list[int], list[int]]:
+    """For each rank, the bytes that its positions take on the wire, and their number."""
+    sizes, counts = empty(ranks), empty(ranks)
+    _core.coded_sizes(raw(segments), raw(sizes), raw(counts))
+    return sizes.tolist(), counts.tolist()
+
+
 def coded_sizes(segments: Tensor, ranks: int) -> list[int]:
-    """The bytes that each rank's positions take on the wire."""
-    sizes = empty(ranks)
-    _core.coded_sizes(raw(segments), raw(sizes))
-    return sizes.tolist()
+    return loads(segments, ranks)[0]

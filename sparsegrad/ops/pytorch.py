@@ -5,6 +5,7 @@ This is the path for devices without kernels, and the reference that the kernels
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,6 +100,10 @@ class Model:
             gradient[at], rest = _hand_over(values[run], scale, gradient.dtype)
             residual[at] += rest
 
+    def sign_zeros(self) -> None:
+        last = self._edge_tensor.unique()[1:] - 1
+        self.scatter(last, torch.rsub(self.gather(last), 0).neg_())
+
     def gather(self, positions: Tensor) -> Tensor:
         parts = (gradient[at].float() for _, gradient, at, _ in self._by_piece(positions))
         return torch.cat([self._residual[:0], *parts])
@@ -110,6 +115,24 @@ class Model:
 
 def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
     return Model(residual, buckets, places)
+
+
+def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Tensor) -> None:
+    weights, momenta, *variances = tensors
+    kept, travel, shrink, rate, epsilon = table.to(rows.device).index_select(0, rows).unbind(1)
+    if variances:  # the step just taken is redone too, with the corrected variance
+        before = variances[0].gather(positions)
+        after = before * shrink
+        variances[0].scatter(positions, after)
+        travel = (travel + rate) / (_sqrt(after) + epsilon) - rate / (_sqrt(before) + epsilon)
+    momentum = momenta.gather(positions)
+    momenta.scatter(positions, momentum * kept)
+    weights.scatter(positions, weights.gather(positions) - momentum * travel)
+
+
+def _sqrt(values: Tensor) -> Tensor:
+    """Correctly rounded, which PyTorch's is not on every CPU."""
+    return values.double().sqrt().float()
 
 
 def _owned(segments: Tensor, owner: int) -> Iterator[Segment]:
@@ -126,7 +149,7 @@ def _keys(values: Tensor) -> Tensor:
 def topk(values: Tensor, k: int) -> Tensor:
     if k == 0:
         return values.new_empty(0, dtype=torch.int64)
-    keys = _keys(values)
+    keys = _keys(values.detach().reshape(-1))
     last = keys.topk(k, sorted=False).values.min()
     above, ties = keys > last, keys == last
     return (above | (ties & (ties.cumsum(0) <= k - above.sum()))).nonzero().view(-1)

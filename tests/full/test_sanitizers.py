@@ -19,6 +19,7 @@ FUZZ_RUNS = 100_000
 # Ranks are threads in all of these: a sanitized process is slow to start.
 TESTS = [
     "test_kernels.py",
+    "test_threads.py",
     "test_codec.py",
     "test_topk.py",
     "test_module.py",
@@ -132,7 +133,8 @@ def test_an_empty_tensors_other_extents_do_not_overflow(sanitized_python):
 
 def test_the_decoder_survives_fuzzing(tmp_path):
     require("clang")
-    sources = [ROOT / name for name in ("tests/c/fuzz_decode.c", "csrc/codec.c", "csrc/scatter.c")]
+    core = (ROOT / "csrc" / name for name in ("codec.c", "scatter.c", "parallel.c"))
+    sources = [ROOT / "tests/c/fuzz_decode.c", *core]
     strict, fuzzer = ["-Wall", "-Wextra", "-Werror"], tmp_path / "fuzz_decode"
     run("clang", *C_FLAGS, *SANITIZE, "-fsanitize=fuzzer", *strict, *sources, "-o", fuzzer)
     options = ["-seed=1", f"-runs={FUZZ_RUNS}", "-max_len=1024", "-len_control=0", "-timeout=60"]

@@ -9,10 +9,10 @@ from sparsegrad.exchange import Exchange
 
 
 class MemoryExchange(Exchange):
-    """As strict as Gloo about sizes. `log` has (kind, bytes sent) for each round."""
+    """As strict as Gloo about sizes. `log` has (ranks sent to, bytes sent) for each round."""
 
     def __init__(self, rank, links):
-        super().__init__(rank, len(links))
+        super().__init__(rank, len(links), torch.device("cpu"))
         self._links = links  # [sender][receiver]
         self.log = []
 
@@ -22,18 +22,12 @@ class MemoryExchange(Exchange):
         assert message.numel() == size, f"expected {size} from {source}, got {message.numel()}"
         return message
 
-    def _all_to_all(self, messages, sizes, incoming):
-        self.log.append(("all to all", sum(sizes) - sizes[self.rank]))
-        for link, message in zip(
-            self._links[self.rank], messages.clone().split(sizes), strict=True
-        ):
-            link.put(message)
-        return torch.cat([self._receive(source, size) for source, size in enumerate(incoming)])
-
-    def _swap(self, message, to, source, incoming):
-        self.log.append(("swap", len(message)))
-        self._links[self.rank][to].put(message.clone())
-        return self._receive(source, incoming)
+    def _transfer(self, sends, receives):
+        self.log.append((len(sends), sum(message.nbytes for message in sends.values())))
+        for peer, message in sends.items():
+            self._links[self.rank][peer].put(message.clone())
+        for peer, inbox in receives.items():
+            inbox.copy_(self._receive(peer, len(inbox)))
 
     def _all_reduce(self, tensors):
         for tensor in tensors:
