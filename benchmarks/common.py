@@ -15,10 +15,16 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 Key = TypeVar("Key")
 
 
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def seconds(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
+    started = _clock()
     action()
-    return time.perf_counter() - started
+    return _clock() - started
 
 
 def start_together(group: dist.ProcessGroup | None = None) -> None:

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as powersgd
 from torch.nn.parallel import DistributedDataParallel
+from torch.types import Device
 
 import sparsegrad
 from common import seconds, start_together
-from sparsegrad import gloo
+from sparsegrad import gloo, ops
 from workloads import Source
 
 FLOOR = "no exchange"
@@ -35,6 +37,11 @@ def on_own_core() -> Iterator[None]:
         )
     with gloo.not_preempting(gloo.socket_threads()):
         yield
+
+
+def on_backend(backend: ops.Ops, trial: Callable[[], float]) -> float:
+    with mock.patch.object(ops, "for_device", return_value=backend):
+        return trial()
 
 
 class Contender:
@@ -80,15 +87,18 @@ class Contender:
             assert min(1, selected) <= nonzero <= selected
         digest = 0
         for gradient in gradients:
-            digest = zlib.crc32(gradient.view(torch.uint8).numpy(), digest)
+            digest = zlib.crc32(gradient.view(torch.uint8).cpu().numpy(), digest)
         digests = [None] * self.ddp.process_group.size()
         dist.all_gather_object(digests, digest, self.ddp.process_group)
         assert len(set(digests)) == 1
 
 
-def one_pass(entries: int, dtype: torch.dtype = torch.float32) -> Callable[[], float]:
+def one_pass(
+    entries: int, dtype: torch.dtype = torch.float32, device: Device = "cpu"
+) -> Callable[[], float]:
     """The unit of cost, on all ranks at once."""
-    residual, gradient = torch.zeros(entries), torch.zeros(entries, dtype=dtype)
+    residual = torch.zeros(entries, device=device)
+    gradient = torch.zeros_like(residual, dtype=dtype)
 
     def trial() -> float:
         start_together()

@@ -12,14 +12,13 @@ import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import workloads
 from common import interleaved, milliseconds, print_header, print_once, print_row
-from contenders import FLOOR, PEERS, Contender, on_own_core, one_pass
+from contenders import FLOOR, PEERS, Contender, on_backend, on_own_core, one_pass
 from sparsegrad import ops
 from workloads import GivenGradients, Source, entries_of, shapes_of
 
@@ -92,8 +91,7 @@ TABLES = {
 
 def with_kernels(kernels: str, trial: Callable[[], float]) -> float:
     if kernels == "PyTorch":
-        with mock.patch.object(ops, "for_device", return_value=ops.pytorch):
-            return trial()
+        return on_backend(ops.pytorch, trial)
     ops.cpu.use_isa(kernels or ops.cpu.supported_isas()[0])
     return trial()
 

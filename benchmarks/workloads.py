@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 import common  # noqa: F401 (it adds examples/ to the path)
 from models.lstm import LanguageModel
 from models.ncf import NCF
 from models.resnet import resnet18
 from models.vgg import vgg
-from tasks import resnet18_cifar10
 
 Shapes = Sequence[tuple[int, ...]]
 Source = Callable[[], list[Tensor]]  # each call gives a gradient for each parameter
@@ -72,7 +72,11 @@ class GivenGradients(nn.Module):
 
 
 def heavy_tailed(
-    shapes: Shapes, rank: int, dtype: torch.dtype = torch.float32, filled: float = 1
+    shapes: Shapes,
+    rank: int,
+    dtype: torch.dtype = torch.float32,
+    filled: float = 1,
+    device: Device = "cpu",
 ) -> Source:
     """Scales differ 30-fold between layers. Only `filled` of the rows of 64 are not zeros."""
     scales = 30 ** torch.rand(len(shapes), generator=torch.Generator().manual_seed(0)) / 3e4
@@ -83,7 +87,7 @@ def heavy_tailed(
         normal, spread = torch.randn(2, rows, ROW, generator=random)
         row_scales = scale * (torch.rand(rows, 1, generator=random) < filled)
         values = spread.div_(2).exp_().mul_(normal).mul_(row_scales) + 0  # no zero is negative
-        pools.append(values.to(dtype).view(-1))
+        pools.append(values.to(device, dtype).view(-1))
 
     def draw() -> list[Tensor]:
         where = float(torch.rand((), generator=random))
@@ -104,6 +108,8 @@ def jumping(shapes: Shapes, rank: int, dtype: torch.dtype) -> Source:
 
 def real(data: Path, rank: int, dtype: torch.dtype, steps: int = 6) -> Source:
     """Those of ResNet-18's first steps on CIFAR-10, in random order."""
+    from tasks import resnet18_cifar10  # only this needs the examples' packages
+
     torch.manual_seed(0)
     task = resnet18_cifar10(data, small=False)
     optimizer, random = task.make_optimizer(lr=0.01), torch.Generator().manual_seed(rank)

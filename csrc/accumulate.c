@@ -1,6 +1,7 @@
 #include "accumulate.h"
 
 #include "parallel.h"
+#include "scatter.h"
 
 // Short enough that float32 lanes lose no accuracy that matters to a norm.
 #define LONGEST_MEASURED 16384

@@ -3,9 +3,8 @@
 #include "parallel.h"
 #include "scatter.h"
 
-SG_INLINE float load_and_prefetch(const sg_piece *piece, int64_t at, int64_t ahead) {
-    __builtin_prefetch(sg_at(piece->gradient, piece->dtype, ahead));
-    return sg_load(piece->gradient, piece->dtype, at);
+SG_INLINE void prefetch(const sg_piece *piece, int64_t at) {
+    __builtin_prefetch(sg_at(piece->gradient, piece->dtype, sg_min(at, piece->length)));
 }
 
 static void catch_up_run(int64_t i, int64_t stop, void *job) {
@@ -14,20 +13,13 @@ static void catch_up_run(int64_t i, int64_t stop, void *job) {
         const sg_piece weights = late.weights->pieces[index], momenta = late.momenta->pieces[index];
         const sg_piece variances = late.variances ? late.variances->pieces[index] : momenta;
         for (; i < stop && late.positions[i] < weights.start + weights.length; i++) {
-            int64_t at = late.positions[i] - weights.start;
+            if (late.rows[i] < 0) continue;
             int64_t ahead = late.positions[sg_min(i + SG_LOOKAHEAD / 2, stop - 1)] - weights.start;
-            ahead = sg_min(ahead, weights.length);
-            sg_coefficients by = late.table[late.rows[i]];
-            if (late.variances) {  // the step just taken is redone too, with the corrected variance
-                float before = load_and_prefetch(&variances, at, ahead), after = before * by.shrink;
-                sg_store(variances.gradient, variances.dtype, at, after);
-                by.travel = (by.travel + by.rate) / (sqrtf(after) + by.epsilon) -
-                            by.rate / (sqrtf(before) + by.epsilon);
-            }
-            float momentum = load_and_prefetch(&momenta, at, ahead);
-            float weight = load_and_prefetch(&weights, at, ahead);
-            sg_store(momenta.gradient, momenta.dtype, at, momentum * by.kept);
-            sg_store(weights.gradient, weights.dtype, at, weight - momentum * by.travel);
+            prefetch(&weights, ahead);
+            prefetch(&momenta, ahead);
+            prefetch(&variances, ahead);
+            sg_catch_up_entry(&weights, &momenta, late.variances ? &variances : NULL,
+                              late.positions[i] - weights.start, late.table[late.rows[i]]);
         }
     }
 }
@@ -45,11 +37,10 @@ sg_error sg_catch_up(const sg_late *late) {
         (late->variances && !is_cut_alike(late->weights, late->variances))) {
         return "an optimizer's tensors must have the lengths of the weights";
     }
-    uint32_t last_row = 0;
-    for (int64_t i = 0; i < late->count; i++) {
-        last_row = (uint32_t)late->rows[i] > last_row ? (uint32_t)late->rows[i] : last_row;
-    }
-    if (late->count && last_row >= late->table_rows) return "a row is not in the table";
+    int32_t last_row = -1;
+    for (int64_t i = 0; i < late->count; i++)
+        last_row = late->rows[i] > last_row ? late->rows[i] : last_row;
+    if (last_row >= late->table_rows) return "a row is not in the table";
     sg_error error = sg_check_positions(late->positions, late->count, 0, late->weights->length);
     if (error) return error;
     sg_share_out(late->count, 2 * SG_COST_OF_A_MISS * late->count, catch_up_run, (void *)late);

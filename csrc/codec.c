@@ -9,37 +9,13 @@
 static const char bad_segment[] = "a segment is out of range, or its quota exceeds its length";
 static const char damaged[] = "damaged message: its positions do not fit their segment";
 
-typedef struct {
-    int low_bits;
-    int64_t low_bytes, high_bytes;
-} layout;
-
-static layout layout_of(const sg_segment *segment) {
-    int64_t quota = segment->quota, skipped = segment->length - quota;
-    if (quota == 0 || skipped == 0) return (layout){0, 0, 0};  // nothing to choose, nothing to say
-    int low_bits = 0;  // one more costs `quota` bits and halves the second field's zeros
-    while ((skipped >> low_bits) > 2 * quota) low_bits++;
-    return (layout){low_bits, (quota * low_bits + 7) / 8, (quota + (skipped >> low_bits) + 7) / 8};
-}
-
 static int64_t coded_size(const sg_segment *segment) {
-    layout code = layout_of(segment);
+    sg_code code = sg_code_of(segment->length, segment->quota);
     return code.low_bytes + code.high_bytes;
 }
 
-// Eight bytes from `at`, with zeros for any beyond the field's `size`.
-SG_INLINE uint64_t load_word(const uint8_t *field, int64_t at, int64_t size) {
-    uint64_t word = 0;
-    if (at + 8 <= size) {
-        memcpy(&word, field + at, 8);
-    } else {
-        for (int64_t i = at; i < size; i++) word |= (uint64_t)field[i] << 8 * (i - at);
-    }
-    return word;
-}
-
 static void encode_segment(sg_segment segment, const int64_t *positions, uint8_t *out) {
-    layout code = layout_of(&segment);
+    sg_code code = sg_code_of(segment.length, segment.quota);
     if (code.high_bytes == 0) return;
     uint8_t *high = out + code.low_bytes;
     memset(high, 0, (size_t)code.high_bytes);
@@ -64,21 +40,18 @@ static void encode_segment(sg_segment segment, const int64_t *positions, uint8_t
 }
 
 static sg_error decode_segment(sg_segment segment, const uint8_t *in, int64_t *positions) {
-    layout code = layout_of(&segment);
+    sg_code code = sg_code_of(segment.length, segment.quota);
     if (code.high_bytes == 0) {
         for (int64_t i = 0; i < segment.quota; i++) positions[i] = segment.start + i;
         return NULL;
     }
-    uint64_t mask = (1ULL << code.low_bits) - 1;
     int64_t count = 0;
     for (int64_t at = 0; at < code.high_bytes; at += 8) {
-        uint64_t word = load_word(in + code.low_bytes, at, code.high_bytes);
+        uint64_t word = sg_load_word(in + code.low_bytes, at, code.high_bytes);
         for (; word; word &= word - 1, count++) {
             if (count == segment.quota) return damaged;
-            uint64_t high = (uint64_t)(8 * at + __builtin_ctzll(word) - count);
-            uint64_t bit = (uint64_t)(count * code.low_bits);
-            uint64_t low = load_word(in, (int64_t)(bit / 8), code.low_bytes) >> bit % 8 & mask;
-            positions[count] = segment.start + (int64_t)(high << code.low_bits | low) + count;
+            int64_t one = 8 * at + __builtin_ctzll(word);
+            positions[count] = segment.start + sg_decoded_offset(in, code, count, one);
         }
     }
     bool sound = count == segment.quota && !sg_check_positions(positions, count, segment.start,

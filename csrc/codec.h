@@ -27,4 +27,40 @@ sg_error sg_encode(const sg_segment *segments, int64_t segment_count, int64_t ow
 sg_error sg_decode(const sg_plan *plan, const uint8_t *messages, int64_t size, int64_t *positions,
                    int64_t position_count, int64_t *cursors);
 
+// The shape of one segment's code, and the reading of it, here and on a GPU.
+
+typedef struct {
+    int low_bits;
+    int64_t low_bytes, high_bytes;
+} sg_code;
+
+SG_INLINE sg_code sg_code_of(int64_t length, int64_t quota) {
+    sg_code code = {0, 0, 0};
+    int64_t skipped = length - quota;
+    if (quota == 0 || skipped == 0) return code;  // nothing to choose, nothing to say
+    // One more low bit costs `quota` bits, and halves the second field's zeros.
+    while ((skipped >> code.low_bits) > 2 * quota) code.low_bits++;
+    code.low_bytes = (quota * code.low_bits + 7) / 8;
+    code.high_bytes = (quota + (skipped >> code.low_bits) + 7) / 8;
+    return code;
+}
+
+// Eight bytes from `at`, with zeros for any beyond the field's `size`.
+SG_INLINE uint64_t sg_load_word(const uint8_t *field, int64_t at, int64_t size) {
+    uint64_t word = 0;
+    if (at + 8 <= size) {
+        memcpy(&word, field + at, 8);
+    } else {
+        for (int64_t i = at; i < size; i++) word |= (uint64_t)field[i] << 8 * (i - at);
+    }
+    return word;
+}
+
+// The i-th position less the segment's start, if the second field's i-th set bit is bit `one`.
+SG_INLINE int64_t sg_decoded_offset(const uint8_t *field, sg_code code, int64_t i, int64_t one) {
+    uint64_t bit = (uint64_t)(i * code.low_bits), mask = (1ULL << code.low_bits) - 1;
+    uint64_t low = sg_load_word(field, (int64_t)(bit / 8), code.low_bytes) >> bit % 8 & mask;
+    return (int64_t)((uint64_t)(one - i) << code.low_bits | low) + i;
+}
+
 #endif

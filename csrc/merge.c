@@ -40,8 +40,7 @@ SG_INLINE void average_as(sg_dtype dtype, const void *values, int64_t rows, int6
             for (int64_t i = 0; i < width; i++) sums[i] += sg_load(block, dtype, i);
         }
         for (int64_t i = 0; i < width; i++) {
-            float exact = sums[i] / (float)rows;
-            sums[i] = (exact - sg_store(mean, dtype, first + i, exact)) * (float)rows;
+            sums[i] = sg_store_mean(mean, dtype, first + i, sums[i], rows);
         }
     }
 }

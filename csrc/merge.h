@@ -14,4 +14,10 @@ int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum);
 void sg_average(const void *values, sg_dtype dtype, int64_t rows, int64_t columns, void *mean,
                 float *owed);
 
+// For one column's sum, here and on a GPU. Returns what is owed.
+SG_INLINE float sg_store_mean(void *mean, sg_dtype dtype, int64_t column, float sum, int64_t rows) {
+    float exact = sum / (float)rows;
+    return (exact - sg_store(mean, dtype, column, exact)) * (float)rows;
+}
+
 #endif

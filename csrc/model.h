@@ -2,8 +2,6 @@
 #ifndef SG_MODEL_H
 #define SG_MODEL_H
 
-#include <stdbool.h>
-
 #include "number.h"
 
 // NULL, or a message that names the cause. A call that fails its checks has changed no state.
@@ -48,8 +46,20 @@ SG_INLINE const sg_piece *sg_seek(const sg_piece *piece, int64_t position) {
 
 // Entries [from, from + length) of a piece, as a piece.
 SG_INLINE sg_piece sg_slice(const sg_piece *piece, int64_t from, int64_t length) {
-    return (sg_piece){piece->start + from, length, piece->residual ? piece->residual + from : NULL,
+    sg_piece slice = {piece->start + from, length, piece->residual ? piece->residual + from : NULL,
                       sg_at(piece->gradient, piece->dtype, from), piece->dtype};
+    return slice;
+}
+
+typedef struct {
+    const void *at;
+    sg_dtype dtype;
+} sg_values;
+
+// What is selected from: the residual, or the values of a plain vector.
+SG_INLINE sg_values sg_values_of(const sg_piece *piece) {
+    sg_values residual = {piece->residual, SG_FLOAT32}, vector = {piece->gradient, piece->dtype};
+    return piece->residual ? residual : vector;
 }
 
 // A walk over the positions [next, stop), in slices that never cross from one piece to another.

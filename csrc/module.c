@@ -207,7 +207,7 @@ FUNCTION(release) {
 static PyObject *run_selection(const sg_model *model, const sg_selection *selection,
                                const sg_tensor *positions) {
     int64_t count, words;
-    sg_error error = sg_select_sizes(model, selection, &count, &words);
+    sg_error error = sg_select_sizes(model->length, selection, &count, &words);
     if (error) return fail(error);
     if (positions->length != count) return fail(WRONG_LENGTH);
     void *scratch = PyMem_Malloc(8 * (size_t)words);
@@ -220,13 +220,12 @@ static PyObject *run_selection(const sg_model *model, const sg_selection *select
 }
 
 FUNCTION(count_selected) {
-    sg_model model;
     sg_tensor table;
-    long long owner;
-    if (!PyArg_ParseTuple(args, "O&O&L", as_model, &model, as_table, &table, &owner)) return NULL;
+    long long length, owner;
+    if (!PyArg_ParseTuple(args, "LO&L", &length, as_table, &table, &owner)) return NULL;
     sg_selection selection = {table.data, table.length, owner, false, 0};
     int64_t count, words;
-    sg_error error = sg_select_sizes(&model, &selection, &count, &words);
+    sg_error error = sg_select_sizes(length, &selection, &count, &words);
     return error ? fail(error) : PyLong_FromLongLong(count);
 }
 

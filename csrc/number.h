@@ -2,16 +2,27 @@
 #ifndef SG_NUMBER_H
 #define SG_NUMBER_H
 
+// SG_INLINE is for helpers whose constant arguments must fold away in the caller's loop. The CUDA
+// kernels share those, so they are C++ too.
+#ifdef __CUDACC_RTC__  // NVRTC has no standard headers
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+#define SG_INLINE static __forceinline__
+#else
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#define SG_INLINE static inline __attribute__((always_inline))
+#endif
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "sparsegrad's bit masks and wire format assume a little-endian CPU"
 #endif
-
-// For helpers whose constant arguments must fold away in the caller's loop.
-#define SG_INLINE static inline __attribute__((always_inline))
 
 typedef enum { SG_FLOAT32, SG_BFLOAT16, SG_FLOAT16 } sg_dtype;
 
@@ -72,11 +83,8 @@ SG_INLINE uint16_t sg_to_float16(float value) {
 }
 
 SG_INLINE float sg_load(const void *values, sg_dtype dtype, int64_t index) {
-    if (dtype == SG_FLOAT32) {
-        float value;  // copied, because keys are read as floats too
-        memcpy(&value, sg_at(values, dtype, index), sizeof value);
-        return value;
-    }
+    typedef float __attribute__((may_alias)) float_or_key;
+    if (dtype == SG_FLOAT32) return ((const float_or_key *)values)[index];
     uint16_t half = ((const uint16_t *)values)[index];
     return dtype == SG_BFLOAT16 ? sg_from_bits((uint32_t)half << 16) : sg_from_float16(half);
 }

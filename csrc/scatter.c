@@ -1,6 +1,5 @@
 #include "scatter.h"
 
-#include "accumulate.h"
 #include "parallel.h"
 
 sg_error sg_check_positions(const int64_t *positions, int64_t count, int64_t start, int64_t stop) {
@@ -14,27 +13,17 @@ sg_error sg_check_positions(const int64_t *positions, int64_t count, int64_t sta
     return signs >> 63 ? "positions must ascend strictly" : NULL;
 }
 
-// NOLINTNEXTLINE(readability-function-cognitive-complexity): the tests of `what` fold away
 SG_INLINE void visit(const sg_model *model, sg_sparse list, sg_move what, float scale) {
     const sg_piece *next = model->pieces;
     for (int64_t i = 0; i < list.count;) {
         next = sg_seek(next, list.positions[i]);
         const sg_piece piece = *next;
         for (; i < list.count && list.positions[i] < piece.start + piece.length; i++) {
-            int64_t at = list.positions[i] - piece.start;
             int64_t ahead = list.positions[sg_min(i + SG_LOOKAHEAD, list.count - 1)] - piece.start;
             ahead = sg_min(ahead, piece.length);
             __builtin_prefetch(what == SG_DELIVER ? sg_at(piece.gradient, piece.dtype, ahead)
                                                   : piece.residual + ahead);
-            float *owed = piece.residual + at;
-            if (what == SG_READ) sg_store(list.values, list.dtype, i, *owed);
-            if (what == SG_TAKE) *owed -= sg_store(list.values, list.dtype, i, *owed);
-            if (what == SG_WRITE) *owed = sg_load(list.values, list.dtype, i);
-            if (what == SG_ADD) *owed += sg_load(list.values, list.dtype, i);
-            if (what == SG_DELIVER) {
-                float rest = sg_hand_over(&piece, at, sg_load(list.values, list.dtype, i), scale);
-                if (rest != 0) *owed += rest;  // mostly zero, which spares a second cache miss
-            }
+            sg_move_value(&piece, &list, i, what, scale);
         }
     }
 }
@@ -68,11 +57,5 @@ sg_error sg_move_values(const sg_model *model, const sg_sparse *list, sg_move wh
 }
 
 void sg_sign_zeros(const sg_model *model) {
-    for (const sg_piece *piece = model->pieces; piece < model->pieces + model->piece_count;
-         piece++) {
-        int64_t last = piece->length - 1;
-        if (last >= 0 && sg_key_of(sg_load(piece->gradient, piece->dtype, last)) == 0) {
-            sg_store(piece->gradient, piece->dtype, last, -0.0F);
-        }
-    }
+    for (int64_t i = 0; i < model->piece_count; i++) sg_sign_zero(&model->pieces[i]);
 }

@@ -28,4 +28,34 @@ void sg_sign_zeros(const sg_model *model);
 // Whether positions ascend strictly inside [start, stop), where `start` is not negative.
 sg_error sg_check_positions(const int64_t *positions, int64_t count, int64_t start, int64_t stop);
 
+// What they do to one entry, here and on a GPU.
+
+// gradient[at] = scale * value, as nearly as it can. Returns the part of `value` that did not fit.
+SG_INLINE float sg_hand_over(const sg_piece *piece, int64_t at, float value, float scale) {
+    float wanted = value * scale;
+    float held = sg_store(piece->gradient, piece->dtype, at, wanted);
+    return held == wanted ? 0 : value - held / scale;
+}
+
+SG_INLINE void sg_move_value(const sg_piece *piece, const sg_sparse *list, int64_t i, sg_move what,
+                             float scale) {
+    int64_t at = list->positions[i] - piece->start;
+    float *owed = piece->residual + at;
+    if (what == SG_READ) sg_store(list->values, list->dtype, i, *owed);
+    if (what == SG_TAKE) *owed -= sg_store(list->values, list->dtype, i, *owed);
+    if (what == SG_WRITE) *owed = sg_load(list->values, list->dtype, i);
+    if (what == SG_ADD) *owed += sg_load(list->values, list->dtype, i);
+    if (what == SG_DELIVER) {
+        float rest = sg_hand_over(piece, at, sg_load(list->values, list->dtype, i), scale);
+        if (rest != 0) *owed += rest;  // mostly zero, which spares a second cache miss
+    }
+}
+
+SG_INLINE void sg_sign_zero(const sg_piece *piece) {
+    int64_t last = piece->length - 1;
+    if (last >= 0 && sg_key_of(sg_load(piece->gradient, piece->dtype, last)) == 0) {
+        sg_store(piece->gradient, piece->dtype, last, -0.0F);
+    }
+}
+
 #endif

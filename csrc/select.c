@@ -15,17 +15,6 @@
 #define MOST_TILES 128
 
 typedef struct {
-    const void *at;
-    sg_dtype dtype;
-} values;
-
-// What is selected from: the residual, or the values of a plain vector.
-SG_INLINE values values_of(const sg_piece *piece) {
-    return piece->residual ? (values){piece->residual, SG_FLOAT32}
-                           : (values){piece->gradient, piece->dtype};
-}
-
-typedef struct {
     int64_t positions[MOST_SAMPLES];
     sg_key keys[MOST_SAMPLES], spare[MOST_SAMPLES];
 } sample;
@@ -37,8 +26,7 @@ static sg_key estimate_floor(sg_walk walk, int64_t quota, const float *factor, s
     // A sample costs cache misses and saves candidates; this size balances the two.
     double balanced = sqrt((double)length) * (1 + sqrt(sqrt((double)quota)) / 10);
     int64_t samples = sg_min(MOST_SAMPLES, (int64_t)balanced);
-    double expected = (double)samples * (double)quota / (double)length;
-    int64_t rank = (int64_t)(expected + 0.5) + sg_rank_margin(expected);
+    int64_t rank = sg_floor_rank(samples, quota, length);
     if (rank >= samples) return 0;
 
     // One entry from each stretch, at a pseudo-random place so that no row length lines up with it.
@@ -53,7 +41,7 @@ static sg_key estimate_floor(sg_walk walk, int64_t quota, const float *factor, s
         const sg_piece *piece = walk.piece = sg_seek(walk.piece, drawn->positions[i]);
         int64_t at = drawn->positions[i] - piece->start;
         int64_t ahead = drawn->positions[sg_min(i + SG_LOOKAHEAD, samples - 1)] - piece->start;
-        values source = values_of(piece);
+        sg_values source = sg_values_of(piece);
         __builtin_prefetch(sg_at(source.at, source.dtype, sg_min(ahead, piece->length)));
         float value = sg_load(source.at, source.dtype, at);
         if (factor) {
@@ -115,7 +103,7 @@ static bool next_tile(tiling *rest, tile *next) {
 static void mark_tiles(int64_t first, int64_t stop, void *batch) {
     for (tile *one = (tile *)batch + first; first < stop; first++, one++) {
         sg_marks *marks = one->segment ? &one->marks : NULL;
-        values source = values_of(&one->slice);
+        sg_values source = sg_values_of(&one->slice);
         if (one->factor) {
             sg_isa->accumulate(&one->slice, *one->factor, one->floor, marks);
         } else {
@@ -177,7 +165,7 @@ static void collect(const tile *marked, candidates *found, sg_key *floor) {
     int64_t quota = marked->segment->quota, start = marked->slice.start;
     sg_offsets offsets;
     int64_t count = sg_isa->list(&marked->marks, marked->slice.length, &offsets);
-    values source = values_of(&marked->slice);
+    sg_values source = sg_values_of(&marked->slice);
     int64_t *positions = found->positions + found->count;
     sg_key *keys = found->keys + found->count;
     for (int64_t i = 0; i < count; i++) positions[i] = start + offsets.at[i];
@@ -215,13 +203,13 @@ static int64_t largest_quota(const sg_selection *selection) {
     return largest;
 }
 
-sg_error sg_select_sizes(const sg_model *model, const sg_selection *selection, int64_t *positions,
+sg_error sg_select_sizes(int64_t length, const sg_selection *selection, int64_t *positions,
                          int64_t *scratch_words) {
     int64_t stop = 0;
     *positions = 0;
     for (int64_t i = 0; i < selection->segment_count; i++) {
         const sg_segment *segment = &selection->segments[i];
-        if (!sg_segment_fits(segment, model->length)) {
+        if (!sg_segment_fits(segment, length)) {
             return "a segment lies outside the model, or its quota is not within its length";
         }
         if (segment->owner != selection->owner) continue;
@@ -282,7 +270,7 @@ static void count_run(int64_t first, int64_t stop, void *job) {
     sg_marks marks;
     sg_walk walk = {own->pieces, first, stop};
     for (sg_piece slice; sg_next_slice(&walk, SG_TILE, &slice);) {
-        values source = values_of(&slice);
+        sg_values source = sg_values_of(&slice);
         for (int64_t i = 0; i < own->threshold_count; i++) {
             sg_key floor = sg_key_of(own->thresholds[i]);
             sg_isa->mark(source.at, source.dtype, slice.length, floor, &marks);

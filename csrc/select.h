@@ -11,8 +11,9 @@ typedef struct {
     float factor;
 } sg_selection;
 
-// Checks a selection. Gives the number of positions that it yields, and of scratch words it needs.
-sg_error sg_select_sizes(const sg_model *model, const sg_selection *selection, int64_t *positions,
+// Checks a selection from `length` entries. Gives the number of positions that it yields, and of
+// scratch words that it needs.
+sg_error sg_select_sizes(int64_t length, const sg_selection *selection, int64_t *positions,
                          int64_t *scratch_words);
 
 // For a checked selection: the positions of the `quota` largest magnitudes in each of the owner's

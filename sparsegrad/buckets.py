@@ -31,6 +31,7 @@ class _Arrival(NamedTuple):
     buffer: Tensor
     parameters: list[Tensor]
     future: Future[Tensor]
+    stream: torch.Stream | None  # that filled it, on a GPU
 
 
 class Collector:
@@ -52,14 +53,17 @@ class Collector:
     def receive(self, bucket: GradBucket, average: Callable[[Gradients], None]) -> Future[Tensor]:
         if bucket.index() == 0:  # any others are from a backward that raised
             self._arrivals, self._missing = [], len(self.parameters)
-        future: Future[Tensor] = Future(
-            devices=None if self.device.type == "cpu" else [self.device]
+        stream = (
+            None if self.device.type == "cpu" else torch.accelerator.current_stream(self.device)
         )
-        arrival = _Arrival(bucket.buffer(), bucket.parameters(), future)
+        # A future that knows its device makes DDP's stream wait for ours.
+        future: Future[Tensor] = Future(devices=None if stream is None else [self.device])
+        arrival = _Arrival(bucket.buffer(), bucket.parameters(), future, stream)
         self._arrivals.append(arrival)
         self._missing -= len(arrival.parameters)
         if self._missing == 0:  # `is_last` is never true in the first step of a static graph
             arrivals, self._arrivals = self._arrivals, []
+            _wait_for_other_streams(arrivals)
             average(self._gradients(arrivals))
             for arrival in arrivals:
                 arrival.future.set_result(arrival.buffer)
@@ -83,7 +87,7 @@ class Collector:
 
     def _dense_layers(self, arrivals: list[_Arrival]) -> list[Tensor]:
         views: dict[int, Tensor] = {}
-        for buffer, parameters, _ in arrivals:
+        for buffer, parameters, *_ in arrivals:
             # Counted in bytes, because DDP may hand over complex numbers as pairs of reals.
             sizes = [p.nbytes // buffer.element_size() for p in parameters]
             parts = [buffer] if buffer.is_sparse else buffer.view(-1).split(sizes)
@@ -136,6 +140,14 @@ class Collector:
         flags[list(self._used)] = True
         self._used.clear()
         return flags
+
+
+def _wait_for_other_streams(arrivals: list[_Arrival]) -> None:
+    """A model that ran on several streams has its buckets filled on several."""
+    *earlier, current = (arrival.stream for arrival in arrivals)
+    for stream in earlier:
+        if stream is not None and current is not None and stream != current:
+            current.wait_stream(stream)
 
 
 _CHANGED_PARAMETERS = (

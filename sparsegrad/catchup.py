@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad import ops
-from sparsegrad.ops.interface import GRADIENT_DTYPES, Model
+from sparsegrad.ops.interface import GRADIENT_DTYPES, Model, upload
 from sparsegrad.residual import Residual
 from sparsegrad.waits import Late
 
@@ -72,7 +72,7 @@ class CatchUp:
         self._ops.catch_up(self._bound(layers), *self._look_up(late, layers))
 
     def _look_up(self, late: Late, layers: Mapping[int, Stepped]) -> tuple[Tensor, Tensor, Tensor]:
-        """The positions that lie in these layers, their rows of coefficients, and the table."""
+        """The positions, their rows of coefficients (negative in other layers), and the table."""
         positions, rows, most = late
         numbers: dict[Rule, int] = {}
         rule_of_layer = [-1] * len(self._residual.layers)
@@ -80,9 +80,8 @@ class CatchUp:
             rule_of_layer[index] = numbers.setdefault(layer.rule, len(numbers))
         if any(rule_of_layer):  # not just rule 0 for all
             counts = torch.searchsorted(positions, self._edges).diff()
-            rules = rows.new_tensor(rule_of_layer).repeat_interleave(counts)
-            inside = (rules >= 0).nonzero().view(-1)
-            positions, rows = positions[inside], (rows + rules * (most + 1))[inside]
+            rules = upload(torch.tensor(rule_of_layer, dtype=rows.dtype, device="cpu"), rows.device)
+            rows = rows + (rules * (most + 1)).repeat_interleave(counts, output_size=len(rows))
         return positions, rows, torch.cat([_coefficients(rule, most) for rule in numbers])
 
     def _bound(self, layers: Mapping[int, Stepped]) -> list[Model]:

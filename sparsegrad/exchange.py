@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 
 from sparsegrad import gloo, routes
+from sparsegrad.ops.interface import upload
 
 # Among more, a message to each would cost more than it carries, so an all-gather goes in stages.
 MOST_RANKS_GATHERED_AT_ONCE = 64
@@ -67,7 +68,7 @@ class Exchange(ABC):
         if self.ranks == 1:
             return outbox
         started = time.perf_counter()
-        staged = outbox.to(self._device).contiguous()
+        staged = upload(outbox, self._device).contiguous()
         inbox = staged.new_empty(sum(incoming.values()))
         sends = {peer: staged[run] for peer, run in runs.items()}
         receives = dict(zip(incoming, inbox.split_with_sizes([*incoming.values()]), strict=True))
@@ -75,7 +76,7 @@ class Exchange(ABC):
             receives.pop(self.rank).copy_(sends.pop(self.rank))
         self._transfer(sends, receives)
         self._count(started, sum(message.nbytes for message in sends.values()))
-        return inbox.to(outbox.device)
+        return upload(inbox, outbox.device)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Sums each tensor over the ranks, in place."""
@@ -112,10 +113,10 @@ class GroupExchange(Exchange):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         # Gloo cannot send pairwise from a GPU, and NCCL sends from nowhere else.
-        staging = torch.device("cpu") if dist.get_backend(group) == "gloo" else device
-        super().__init__(group.rank(), group.size(), staging)
+        is_gloo = f"{device.type}:gloo" in dist.get_backend_config(group)
+        super().__init__(group.rank(), group.size(), torch.device("cpu") if is_gloo else device)
         self._group = group
-        self._socket_threads = gloo.socket_threads() if staging.type == "cpu" else []
+        self._socket_threads = gloo.socket_threads() if is_gloo else []
 
     def everyone_came(self, occasion: str, timeout: float) -> bool:
         """A roll call through the group's store, which leaves the group sound if it fails.

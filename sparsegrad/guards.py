@@ -74,7 +74,7 @@ class LoopGuard:
     def check_gradients(self, stepped: set[int]) -> None:
         """For an optimizer with these parameters. Clearing only some of them is its own affair."""
         waiting = self._unapplied & stepped
-        if self._thrown_away & stepped or (waiting and all(map(self._is_cleared, waiting))):
+        if self._thrown_away & stepped or (waiting and all(map(self._is_plainly_cleared, waiting))):
             self.forget()
             raise RuntimeError(_THROWN_AWAY)
 
@@ -93,6 +93,11 @@ class LoopGuard:
         cleared = set(filter(self._is_cleared, self._unapplied))
         self._unapplied -= cleared
         self._thrown_away |= cleared
+
+    def _is_plainly_cleared(self, parameter: int) -> bool:
+        """For a check in every step, which is not worth a wait for a GPU."""
+        gradient = self._parameters[parameter].grad
+        return gradient is None or (gradient.is_cpu and self._is_cleared(parameter))
 
     def _is_cleared(self, parameter: int) -> bool:
         """What we deliver may be all zeros too, but `Model.sign_zeros` has marked it."""

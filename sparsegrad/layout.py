@@ -1,12 +1,12 @@
 """Where gradients lie in the buckets, and the runs of positions that methods see instead."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from sparsegrad.ops.interface import Ops
+from sparsegrad.ops.interface import Ops, upload
 
 _LENGTH, _RESIDUAL_OFFSET, _BUCKET, _BUCKET_OFFSET = range(4)
 
@@ -44,7 +44,7 @@ class Layout:
         if torch.equal(stops - self.sizes, offsets):
             return None
         pieces = torch.stack([stops - self.sizes, stops, offsets])
-        return pieces[:, offsets.argsort()].to(self.residual.device)
+        return upload(pieces[:, offsets.argsort()], self.residual.device)
 
     def in_residual(self, positions: Tensor) -> Tensor:
         """Where ascending positions lie in the residual, in ascending order again."""
@@ -53,9 +53,11 @@ class Layout:
         starts, _, offsets = self._pieces_in_residual
         firsts, lasts = torch.searchsorted(positions, self._pieces_in_residual[:2])
         counts = lasts - firsts
-        order = (lasts - counts.cumsum(0)).repeat_interleave(counts)
+        # With the size given, a GPU need not be asked for it.
+        spread = partial(torch.repeat_interleave, repeats=counts, output_size=len(positions))
+        order = spread(lasts - counts.cumsum(0))
         order += torch.arange(len(order), device=order.device)
-        return positions.index_select(0, order).add_((offsets - starts).repeat_interleave(counts))
+        return positions.index_select(0, order).add_(spread(offsets - starts))
 
     def _with_places(self, places: Tensor) -> "Layout":
         return Layout(self.ops, self.residual, self.buckets, places)

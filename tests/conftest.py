@@ -5,7 +5,7 @@ import torch
 pytest.register_assert_rewrite("support")
 
 from sparsegrad import _core, ops  # noqa: E402
-from support import processes, threads  # noqa: E402
+from support import cuda, processes, threads  # noqa: E402
 
 MOST_PROCESSES = 6
 
@@ -32,9 +32,13 @@ def world(pool):
     return run
 
 
-@pytest.fixture(params=ops.cpu.supported_isas())
-def isa(request):
+@pytest.fixture(params=[*ops.cpu.supported_isas(), *cuda.PLACES])
+def kernels(request):
+    """The operations on each instruction set of this CPU, and on the CUDA kernels."""
+    if request.param in cuda.DEVICES:
+        yield cuda.kernels_on(request.param)
+        return
     usual = _core.isa()
     ops.cpu.use_isa(request.param)
-    yield request.param
+    yield ops.cpu
     ops.cpu.use_isa(usual)

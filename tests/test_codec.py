@@ -10,9 +10,14 @@ from hypothesis import strategies as st
 from sparsegrad.ops import cpu, plan, pytorch
 from sparsegrad.ops.interface import Segment, Sparse, as_table
 from sparsegrad.wire import PairFormat
+from support.cuda import PLACES, kernels_on
 
 RANKS = 3
-both = pytest.mark.parametrize("ops", [cpu, pytorch], ids=["cpu", "pytorch"])
+beside_the_cpu = pytest.mark.parametrize("other", ["pytorch", *PLACES])
+
+
+def backend(name):
+    return {"cpu": cpu, "pytorch": pytorch}.get(name) or kernels_on(name)
 
 
 @st.composite
@@ -34,11 +39,12 @@ def encode_all(ops, chosen):
     return table, torch.cat(messages)
 
 
+@beside_the_cpu
 @given(st.lists(choices(), max_size=5))
-def test_both_back_ends_write_the_same_bytes_and_read_them_back(chosen):
+def test_back_ends_write_the_same_bytes_and_read_them_back(other, chosen):
     table, messages = encode_all(cpu, chosen)
-    assert torch.equal(messages, encode_all(pytorch, chosen)[1])
-    for ops in (cpu, pytorch):
+    assert torch.equal(messages, encode_all(backend(other), chosen)[1])
+    for ops in (cpu, backend(other)):
         assert ops.decode(table, RANKS, messages).tolist() == [p for _, ps in chosen for p in ps]
 
 
@@ -51,28 +57,30 @@ def decode_or_none(ops, table, messages):
         return None
 
 
+@beside_the_cpu
 @given(choices(), st.data())
-def test_flipped_bits_raise_or_give_positions_in_range(choice, data):
+def test_flipped_bits_raise_or_give_positions_in_range(other, choice, data):
     segment, _ = choice
     table, messages = encode_all(cpu, [choice])
     if len(messages):
         for bit in data.draw(st.lists(st.integers(0, 8 * len(messages) - 1), max_size=3)):
             messages[bit // 8] ^= 1 << bit % 8
     positions = decode_or_none(cpu, table, messages)
-    assert positions == decode_or_none(pytorch, table, messages)
+    assert positions == decode_or_none(backend(other), table, messages)
     if positions is not None:
         assert len(positions) == segment.quota
         assert positions == sorted(set(positions))
         assert all(0 <= position - segment.start < segment.length for position in positions)
 
 
-@both
+@pytest.mark.parametrize("name", ["cpu", "pytorch", *PLACES])
 @pytest.mark.parametrize(
     "damage",
     [lambda m: m[:-1], lambda m: torch.cat([m, m[:1]]), torch.zeros_like, lambda m: m | 255],
     ids=["short", "long", "zeros", "ones"],
 )
-def test_a_damaged_message_raises(ops, damage):
+def test_a_damaged_message_raises(name, damage):
+    ops = backend(name)
     table, messages = encode_all(ops, [(Segment(0, 1000, 4, 0), [3, 4, 500, 999])])
     with pytest.raises(ValueError, match="damaged message"):
         ops.decode(table, RANKS, damage(messages))

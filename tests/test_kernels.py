@@ -1,14 +1,13 @@
-"""Every instruction set of this CPU against the plain-PyTorch operations."""
+"""Every instruction set of this CPU, and the CUDA kernels, against the plain-PyTorch operations."""
 
 import math
 
 import pytest
 import torch
 
-from sparsegrad.ops import cpu, pytorch
+from sparsegrad.ops import pytorch
 from sparsegrad.ops.interface import GRADIENT_DTYPES, Segment, Sparse, as_table
 
-pytestmark = pytest.mark.usefixtures("isa")
 every_dtype = pytest.mark.parametrize("dtype", GRADIENT_DTYPES, ids=str)
 
 
@@ -42,11 +41,11 @@ def assert_same(ours, theirs):
 class Twins:
     """The same buffers under the kernels and under the reference."""
 
-    def __init__(self, residual, buckets, places):
+    def __init__(self, kernels, residual, buckets, places):
         self.buffers = [[t.clone() for t in (residual, *buckets)] for _ in range(2)]
         self.models = [
             ops.bind(own[0], own[1:], torch.tensor(places))
-            for ops, own in zip((cpu, pytorch), self.buffers, strict=True)
+            for ops, own in zip((kernels, pytorch), self.buffers, strict=True)
         ]
 
     def both(self, operation, *args):
@@ -64,16 +63,19 @@ class Twins:
 
 @every_dtype
 @pytest.mark.parametrize("kind", INPUTS)
-def test_every_short_length(kind, dtype):
-    for length in range(1024):
+def test_every_short_length(kernels, kind, dtype, request):
+    lengths = range(1024)
+    if "host" in request.node.name:  # the shim is slow, so there the cases share the lengths out
+        lengths = lengths[3 * list(INPUTS).index(kind) + GRADIENT_DTYPES.index(dtype) :: 24]
+    for length in lengths:
         at, bucket_at = length % 17, length % 13  # unaligned, and differently so
         residual = INPUTS[kind](length + 40, torch.float32).float()
         bucket = INPUTS[kind](length + 40, dtype).to(dtype)
         quota = int(torch.randint(length + 1, ())) if length % 2 else length // 50
         values = bucket[bucket_at : bucket_at + length]
-        assert_same(cpu.topk(values, quota), pytorch.topk(values, quota))
+        assert_same(kernels.topk(values, quota), pytorch.topk(values, quota))
 
-        twins = Twins(residual, [bucket], [(length, at, 0, bucket_at)])
+        twins = Twins(kernels, residual, [bucket], [(length, at, 0, bucket_at)])
         twins.both("measure")
         positions = twins.both("select", as_table([Segment(0, length, quota, 0)]), 0, 0.5)
         twins.both("deliver", positions, twins.both("take", positions, torch.bfloat16), 3.0)
@@ -81,10 +83,10 @@ def test_every_short_length(kind, dtype):
 
 @every_dtype
 @pytest.mark.parametrize("kind", INPUTS)
-def test_long_inputs(kind, dtype):
+def test_long_inputs(kernels, kind, dtype):
     values = INPUTS[kind](150_001, dtype).to(dtype)
     for k in (1, 150, 5_000, 75_000, 149_999):
-        assert_same(cpu.topk(values, k), pytorch.topk(values, k))
+        assert_same(kernels.topk(values, k), pytorch.topk(values, k))
 
 
 def sampled_positions(length, k):
@@ -100,36 +102,36 @@ def sampled_positions(length, k):
 @pytest.mark.parametrize("length", [600, 1023, 200_000])
 @pytest.mark.parametrize("kind", ["random", "ascending", "ties"])
 @pytest.mark.parametrize("bait", [0, 1000], ids=["floor too low", "floor too high"])
-def test_inputs_that_fool_the_estimate(length, kind, bait):
+def test_inputs_that_fool_the_estimate(kernels, length, kind, bait):
     for k in (length // 100, length // 10):
         values = INPUTS[kind](length, torch.float32).float()
         sampled = sampled_positions(length, k)
         values[sampled] = bait * (1 + torch.rand(len(sampled)))
-        assert_same(cpu.topk(values, k), pytorch.topk(values, k))
-        twins = Twins(values / 2, [values], [(length, 0, 0, 0)])
+        assert_same(kernels.topk(values, k), pytorch.topk(values, k))
+        twins = Twins(kernels, values / 2, [values], [(length, 0, 0, 0)])
         twins.both("select", as_table([Segment(0, length, k, 0)]), 0, 0.5)
 
 
 @pytest.mark.parametrize("bait", [0, 1000])
-def test_candidates_that_fool_the_second_sample(bait):
+def test_candidates_that_fool_the_second_sample(kernels, bait):
     for k in (600, 8000, 16300):
         values = torch.randn(16384)
         values[::32] = bait * (1 + torch.rand(512))
         values[sampled_positions(len(values), k)] = 0  # so that all are candidates
-        assert_same(cpu.topk(values, k), pytorch.topk(values, k))
+        assert_same(kernels.topk(values, k), pytorch.topk(values, k))
 
 
-def test_infinity_and_nan_are_the_largest():
+def test_infinity_and_nan_are_the_largest(kernels):
     values = torch.randn(40_000)
     values[[5, 30_000, 20_000]] = torch.tensor([-math.inf, math.nan, math.inf])
-    assert cpu.topk(values, 1).tolist() == [30_000]
-    assert cpu.topk(values, 2).tolist() == [5, 30_000]
+    assert kernels.topk(values, 1).tolist() == [30_000]
+    assert kernels.topk(values, 2).tolist() == [5, 30_000]
     values.view(torch.int32)[:] = -1  # the largest key there is
-    assert cpu.topk(values, 3).tolist() == [0, 1, 2]
+    assert kernels.topk(values, 3).tolist() == [0, 1, 2]
 
 
 @pytest.fixture
-def scattered():
+def scattered(kernels):
     """Pieces out of order, over buckets of every dtype, with gaps and an empty one."""
     buckets = [torch.randn(50_000).to(dtype) for dtype in GRADIENT_DTYPES]
     places = [
@@ -140,7 +142,7 @@ def scattered():
         (35_000, 50_000, 1, 7),
         (4_000, 95_000, 0, 1),
     ]
-    return Twins(torch.randn(100_000), buckets, places)
+    return Twins(kernels, torch.randn(100_000), buckets, places)
 
 
 SEGMENTS = as_table(
@@ -186,14 +188,14 @@ def test_only_last_entries_that_are_zero_get_a_sign(scattered):
 
 @every_dtype
 @pytest.mark.parametrize("kinds", [2, 3], ids=["SGD", "Adam"])
-def test_catch_up(dtype, kinds):
+def test_catch_up(kernels, dtype, kinds):
     sizes = [700, 0, 90_000, 1]
     places = torch.tensor([(size, 0, layer, 0) for layer, size in enumerate(sizes)])
     before = [[torch.rand(size).to(dtype) for size in sizes] for _ in range(kinds)]
     positions = (torch.rand(sum(sizes)) < 0.1).nonzero().view(-1)
-    rows, table = torch.randint(50, positions.shape, dtype=torch.int32), torch.rand(50, 5)
+    rows, table = torch.randint(-2, 50, positions.shape, dtype=torch.int32), torch.rand(50, 5)
     results = []
-    for ops in (cpu, pytorch):
+    for ops in (kernels, pytorch):
         tensors = [[layer.clone() for layer in kind] for kind in before]
         models = [ops.bind(torch.zeros(max(sizes)), kind, places) for kind in tensors]
         ops.catch_up(models, positions, rows, table)
@@ -202,56 +204,58 @@ def test_catch_up(dtype, kinds):
     assert (results[0][0] != torch.cat(before[0])).sum() > len(positions) / 2
 
 
-def test_rows_of_zeros_and_of_negative_zeros_are_all_cleared():
+def test_rows_of_zeros_and_of_negative_zeros_are_all_cleared(kernels):
     rows = torch.randn(900, 24) * (torch.rand(900, 1) < 0.1)
     rows[::3] += 0  # which leaves a negative zero in about half the entries of the others
     for dtype in GRADIENT_DTYPES:
-        twins = Twins(torch.randn(21_600), [rows.view(-1).to(dtype)], [(21_600, 0, 0, 0)])
+        twins = Twins(kernels, torch.randn(21_600), [rows.view(-1).to(dtype)], [(21_600, 0, 0, 0)])
         twins.both("select", as_table([Segment(5, 10_000, 90, 0)]), 0, 1.0)
         assert not twins.buffers[0][1].view(torch.uint8).any()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_every_16_bit_value_and_every_tie_between_two(dtype):
+def test_every_16_bit_value_and_every_tie_between_two(kernels, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     every = every[every.isfinite()]
-    twins = Twins(torch.zeros(len(every)), [every], [(len(every), 0, 0, 0)])
+    twins = Twins(kernels, torch.zeros(len(every)), [every], [(len(every), 0, 0, 0)])
     twins.both("accumulate", 1.0)
 
     halfway = ((every[1:].double() + every[:-1].double()) / 2).float()
     near = [halfway.nextafter(halfway * direction) for direction in (0, 1, 2)]
     values = torch.cat([*near, torch.tensor([3.4e38, -3.4e38])])
-    Twins(values, [values.to(dtype)], [(len(values), 0, 0, 0)]).both("release", 1.0)
+    Twins(kernels, values, [values.to(dtype)], [(len(values), 0, 0, 0)]).both("release", 1.0)
 
 
 @every_dtype
 @pytest.mark.parametrize("special", [math.inf, -math.inf, math.nan])
-def test_measure_finds_a_nonfinite_entry_anywhere(dtype, special):
+def test_measure_finds_a_nonfinite_entry_anywhere(kernels, dtype, special):
     for length, at in [(1, 0), (17, 16), (40_000, 0), (40_000, 39_999)]:
         bucket = torch.ones(length, dtype=dtype)
         bucket[at] = special
-        model = cpu.bind(torch.zeros(length), [bucket], torch.tensor([(length, 0, 0, 0)]))
+        model = kernels.bind(torch.zeros(length), [bucket], torch.tensor([(length, 0, 0, 0)]))
         assert not model.measure()[0, 2].isfinite()
 
 
-def test_measure_survives_squares_that_overflow():
-    Twins(torch.randn(100) * 1e30, [torch.randn(100) * 1e37], [(100, 0, 0, 0)]).both("measure")
+def test_measure_survives_squares_that_overflow(kernels):
+    Twins(kernels, torch.randn(100) * 1e30, [torch.randn(100) * 1e37], [(100, 0, 0, 0)]).both(
+        "measure"
+    )
 
 
 @every_dtype
 @pytest.mark.parametrize("shape", [(1, 5), (3, 0), (3, 1000), (64, 257)])
-def test_average(dtype, shape):
+def test_average(kernels, dtype, shape):
     rows = torch.randn(shape).to(dtype)
-    for pair in zip(cpu.average(rows), pytorch.average(rows), strict=True):
+    for pair in zip(kernels.average(rows), pytorch.average(rows), strict=True):
         assert_same(*pair)
 
 
 @pytest.mark.parametrize("counts", [(0, 0), (0, 9), (9, 0), (300, 20), (500, 500)])
-def test_merge(counts):
+def test_merge(kernels, counts):
     a, b = (
         Sparse(torch.randperm(999)[:n].sort().values, torch.randn(n).bfloat16()) for n in counts
     )
     expected = pytorch.merge(a, b)
-    for pair in zip(cpu.merge(a, b), expected, strict=True):
+    for pair in zip(kernels.merge(a, b), expected, strict=True):
         assert_same(*pair)
-    assert_same(cpu.union(a.positions, b.positions), expected.positions)
+    assert_same(kernels.union(a.positions, b.positions), expected.positions)

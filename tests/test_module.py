@@ -1,6 +1,7 @@
 """The CPython module: what it refuses, and that it lets other threads run."""
 
 import os
+import runpy
 import subprocess
 import sys
 import threading
@@ -8,6 +9,7 @@ import threading
 import pytest
 import torch
 
+import sparsegrad
 from sparsegrad import _core
 from sparsegrad.ops import cpu, plan
 from sparsegrad.ops.cpu import raw
@@ -92,6 +94,12 @@ def import_with_isa(name):
     return subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )
+
+
+def test_the_module_says_what_would_run(capsys):
+    runpy.run_module("sparsegrad", run_name="__main__")
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in (sparsegrad.__version__, _core.isa(), "CUDA tensors: "))
 
 
 def test_the_environment_forces_an_instruction_set():

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsegrad import checks
 from sparsegrad.methods.base import Method
 from sparsegrad.ops import plan
-from sparsegrad.ops.interface import Segment, Sparse
+from sparsegrad.ops.interface import Segment, Sparse, upload
 from sparsegrad.step import Step
 
 BLOCK_MULTIPLE = 32
@@ -59,7 +59,9 @@ class ExDyna(Method):
         partitions = [part._replace(quota=quotas[part.owner]) for part in partitions]
         positions = step.share(partitions, chosen)
 
-        loads = LOAD_UNIT * torch.searchsorted(positions, edges.to(positions.device)).diff().cpu()
+        loads = (
+            LOAD_UNIT * torch.searchsorted(positions, upload(edges, positions.device)).diff().cpu()
+        )
         earlier = step.memory.get("loads", loads)
         step.memory["loads"] = earlier + (loads - earlier) // LOAD_MEMORY
         return step.average(positions)

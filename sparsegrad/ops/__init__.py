@@ -1,17 +1,25 @@
 """The choice of back end for a device, model-sized vectors, and the public top-k."""
 
 import operator
+import os
 
 import torch
 from torch import Tensor
 
 from sparsegrad import _core
-from sparsegrad.ops import cpu, pytorch
+from sparsegrad.ops import cpu, cuda, pytorch
 from sparsegrad.ops.interface import GRADIENT_DTYPES, Ops
 
 
 def for_device(device: torch.device) -> Ops:
-    return cpu if device == cpu.CPU else pytorch
+    if device == cpu.CPU:
+        return cpu
+    if device.type != "cuda":
+        return pytorch
+    choice = os.environ.get("SPARSEGRAD_CUDA") or "pytorch"  # until the kernels have run on a GPU
+    if choice not in ("kernels", "pytorch"):
+        raise ValueError(f"SPARSEGRAD_CUDA must be kernels or pytorch, got {choice!r}")
+    return cuda if choice == "kernels" else pytorch
 
 
 def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -54,7 +54,7 @@ def _count_reaching(source: Any, thresholds: Tensor) -> Tensor:
 class Model:
     def __init__(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> None:
         self._bound = _core.bind(raw(residual), tuple(map(raw, buckets)), raw(places))
-        self._pieces = len(places)
+        self._pieces, self._entries = len(places), int(places[:, 0].sum())
 
     def measure(self) -> Tensor:
         moments = empty(self._pieces, 3, dtype=torch.float64)
@@ -69,7 +69,7 @@ class Model:
 
     def select(self, segments: Tensor, owner: int, factor: float | None = None) -> Tensor:
         table = raw(segments)
-        positions = empty(_core.count_selected(self._bound, table, owner))
+        positions = empty(_core.count_selected(self._entries, table, owner))
         _core.select(self._bound, table, owner, factor is not None, factor or 0, raw(positions))
         return positions
 

@@ -28,6 +28,13 @@ def as_table(segments: Sequence[Segment] | Tensor) -> Tensor:
     return torch.as_tensor(segments, dtype=torch.int64, device="cpu").view(-1, 4)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, with no wait for the work that a GPU has queued."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 class Sparse(NamedTuple):
     """A sparse vector: int64 positions that ascend strictly, and a value for each."""
 
@@ -54,7 +61,7 @@ class Model(Protocol):
         """
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:
-        """How many of the residual's magnitudes reach each float32 threshold."""
+        """How many of the residual's magnitudes reach each float32 threshold, on the CPU."""
 
     def read(self, positions: Tensor) -> Tensor:
         """The residual's values."""
@@ -84,7 +91,8 @@ class Ops(Protocol):
     ) -> None:
         """`tensors` have the weights, the momentum and, for Adam, the variance as their buckets.
 
-        Each position has an int32 row of `table`: kept, travel, shrink, rate and epsilon.
+        Each position has an int32 row of `table`, or a negative one to be skipped. The table is on
+        the CPU, with the columns kept, travel, shrink, rate and epsilon.
         """
 
     def topk(self, values: Tensor, k: int) -> Tensor:

@@ -119,6 +119,7 @@ def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
 
 def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Tensor) -> None:
     weights, momenta, *variances = tensors
+    positions, rows = positions[rows >= 0], rows[rows >= 0]
     kept, travel, shrink, rate, epsilon = table.to(rows.device).index_select(0, rows).unbind(1)
     if variances:  # the step just taken is redone too, with the corrected variance
         before = variances[0].gather(positions)

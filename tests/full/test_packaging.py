@@ -19,6 +19,8 @@ for _ in range(100):
     loss.backward()
     optimizer.step()
 assert loss < 0.01 and state.stats.last.selected == 101
+source = sparsegrad.ops.nvrtc.SOURCE
+assert all((source.parent / name).is_file() for name in (source.name, "select.cuh", "../number.h"))
 print(sparsegrad._core.__file__)
 torch.distributed.destroy_process_group()
 """
@@ -30,7 +32,7 @@ def sources(tmp_path_factory):
     clone = tmp_path_factory.mktemp("clone")
     for name in run("git", "ls-files", "--cached", cwd=ROOT).stdout.splitlines():
         (clone / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, clone / name)
+        shutil.copy(ROOT / name, clone / name, follow_symlinks=False)
     git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
         run(*git, *command)

@@ -119,7 +119,7 @@ def test_a_read_past_a_tensor_is_caught(sanitized_python):
 
 def test_the_tests_of_the_core_run_clean(sanitized_core, sanitized_python):
     # Capturing file descriptors would swallow a sanitizer's report.
-    options = ["-q", "--capture=sys", "-p", "no:cacheprovider", "-k", SUBSET]
+    options = ["-q", "--capture=sys", "-p", "no:cacheprovider", "-k", SUBSET, "-m", "not cuda"]
     result = sanitized_python(PYTEST, *options, *(ROOT / "tests" / test for test in TESTS))
     loaded, *_, summary = result.stdout.splitlines()
     assert Path(loaded).samefile(sanitized_core)

@@ -40,18 +40,18 @@ def wrap(module, group, bucket_cap_mb=0.002, **options):
 
 
 class ProcessRank:
-    def __init__(self, group, shapes, dtype=torch.float32, **options):
-        self.rank = group.rank()
-        self.ddp = wrap(Weights(shapes, dtype), group)
+    def __init__(self, group, shapes, dtype=torch.float32, device="cpu", **options):
+        self.rank, self._device = group.rank(), device
+        self.ddp = wrap(Weights(shapes, dtype).to(device), group)
         self.state = sparsegrad.register(self.ddp, None, **options)
 
     def step(self, gradient):
         self.ddp.zero_grad()
-        self.ddp(gradient).backward()
-        return flat(p.grad for p in self.ddp.parameters())
+        self.ddp(gradient.to(self._device)).backward()
+        return flat(p.grad for p in self.ddp.parameters()).cpu()
 
     def residual(self):
-        return flat(map(self.state.residual, self.ddp.parameters()))
+        return flat(map(self.state.residual, self.ddp.parameters())).cpu()
 
 
 class ThreadRank:
@@ -62,7 +62,8 @@ class ThreadRank:
         dtype=torch.float32,
         method="auto",
         density=0.01,
-        backend=ops.cpu,
+        backend=None,
+        device=ops.cpu.CPU,
         **options,
     ):
         self.rank = exchange.rank
@@ -70,8 +71,9 @@ class ThreadRank:
         sizes = [math.prod(shape) for shape in shapes]
         offsets = itertools.accumulate(sizes, initial=0)
         places = torch.tensor([(n, at, 0, at) for n, at in zip(sizes, offsets, strict=False)])
-        bucket = torch.zeros(sum(sizes), dtype=dtype)
-        self._layout = Layout(backend, torch.zeros(sum(sizes)), [bucket], places)
+        bucket = torch.zeros(sum(sizes), dtype=dtype, device=device)
+        residual = torch.zeros(sum(sizes), device=device)
+        self._layout = Layout(backend or ops.for_device(device), residual, [bucket], places)
 
     def step(self, gradient):
         self._layout.buckets[0].copy_(gradient)

@@ -1,0 +1,200 @@
+"""What is particular to the CUDA kernels. test_kernels.py and test_codec.py run on them too."""
+
+import contextlib
+import ctypes
+import importlib.metadata
+import math
+import os
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import sparsegrad
+from sparsegrad import ops
+from sparsegrad.ops import cpu, nvrtc
+from sparsegrad.ops.interface import Segment, as_table
+from support import processes
+from support.audit import every_method
+from support.cuda import DEVICES, KERNELS, PLACES, kernels_on, needs_gpu, shim_path, use_shim
+from support.programs import ROOT, require, run
+from support.promises import SHAPES, Trace, assert_kept, assert_same_bits, entries, layered, trace
+from support.ranks import ProcessRank, Weights, flat, wrap
+
+pytestmark = pytest.mark.cuda
+everywhere = pytest.mark.parametrize("place", PLACES)
+
+
+def any_nvrtc():
+    if torch.version.cuda:
+        return nvrtc.load()
+    files = importlib.metadata.files("nvidia-cuda-nvrtc")
+    return ctypes.CDLL(next(f.locate() for f in files if f.name.startswith("libnvrtc.so")))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_without_spills(architecture):
+    cubin, log = nvrtc.compile_kernels(any_nvrtc(), architecture)
+    assert cubin.startswith(b"\x7fELF")
+    assert "warning" not in log
+    assert sorted(re.findall(rf"entry function '(\w+)' for '{architecture}'", log)) == sorted(
+        KERNELS
+    )
+    assert re.findall(r"(\d+) bytes (?:spill|stack)", log) == ["0"] * 3 * len(KERNELS)
+
+
+def sampled_positions(length):
+    """Where csrc/cuda/select.cuh looks to estimate its floor."""
+    i = torch.arange(min(8192, length // 8))
+    stretch = length // len(i)
+    return i * stretch + (i * 2654435761 % 2**32 >> 8) % stretch
+
+
+@everywhere
+@pytest.mark.parametrize("length", [4096, 70_001])
+@pytest.mark.parametrize("bait", [0, 1000], ids=["floor too low", "floor too high"])
+def test_inputs_that_fool_the_estimate(place, length, bait):
+    values, sampled = torch.randint(-50, 50, [length]).float(), sampled_positions(length)
+    values[sampled] = bait * (1 + torch.rand(len(sampled)))
+    for k in (length // 100, length // 5):
+        assert torch.equal(kernels_on(place).topk(values, k), cpu.topk(values, k))
+
+
+@everywhere
+@pytest.mark.parametrize("positions", [[1, 10], [-1, 2], [2, 2]])
+def test_bad_positions_raise_and_write_nowhere_else(place, positions):
+    residual = torch.ones(30)
+    model = kernels_on(place).bind(residual, [torch.ones(10)], torch.tensor([(10, 10, 0, 0)]))
+    with pytest.raises(ValueError, match="must ascend strictly, and lie in range"):
+        model.write(torch.tensor(positions), torch.zeros(2))
+    assert residual.sum() == 29
+    assert model.measure()[0, 0] == 9
+
+
+@needs_gpu
+@pytest.mark.parametrize("density", [0.01, 0.001])
+def test_110_million_entries_give_the_cpus_selection(density):
+    n, length = 110_000_000, 1_100_000
+    segments = as_table(
+        [Segment(at, length, round(density * length), 0) for at in range(0, n, length)]
+    )
+    buffers, places = (torch.randn(n), torch.randn(n)), torch.tensor([(n, 0, 0, 0)])
+    chosen = [
+        kernels.bind(buffers[0].clone(), [buffers[1].clone()], places).select(segments, 0, 0.5)
+        for kernels in (kernels_on("gpu"), cpu)
+    ]
+    assert torch.equal(*chosen)
+    k = round(density * n)
+    assert torch.equal(kernels_on("gpu").topk(buffers[0], k), cpu.topk(buffers[0], k))
+
+
+@needs_gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    require("compute-sanitizer")
+    tests = [ROOT / "tests" / name for name in ("test_kernels.py", "test_codec.py")]
+    pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", "gpu and not every_short", *tests]
+    uncached = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or overruns hit the cache
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *pytest_run]
+    assert " passed" in run(*command, env=uncached).stdout
+
+
+# The hook, under real DDP.
+
+PATHS = [
+    pytest.param(("host", "kernels"), id="host"),
+    *(
+        pytest.param(("gpu", way), id=f"gpu-{way}", marks=needs_gpu)
+        for way in ("kernels", "pytorch")
+    ),
+]
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    place, way = request.param
+    return DEVICES[place], way, shim_path() if place == "host" else None
+
+
+@contextlib.contextmanager
+def taking(path):
+    device, way, shim = path
+    if shim:
+        use_shim(shim)
+        choice = mock.patch.object(ops, "for_device", return_value=ops.cuda)
+    else:
+        choice = mock.patch.dict(os.environ, SPARSEGRAD_CUDA=way)
+    with choice:
+        yield device
+
+
+def with_a_bad_step(group, path, **options):
+    with taking(path) as device:
+        rank, result = ProcessRank(group, SHAPES, device=device, **options), Trace()
+        for step in range(4):
+            if step == 2:
+                bad = torch.full([entries(SHAPES)], math.inf if rank.rank == 0 else 0)
+                assert not rank.step(bad).isfinite().any()
+            result.record(rank, layered(SHAPES, rank.rank, step))
+    return result
+
+
+@every_method
+def test_the_promises_on_gloo(pool, path, method):
+    traces, again = (pool.run(4, with_a_bad_step, path, method=method) for _ in range(2))
+    assert_kept(traces)
+    assert_same_bits([traces[0], again[0]])
+    on_cpu = pool.run(4, trace, steps=4, method=method)[0]
+    assert [s.selected for s in traces[0].stats] == [s.selected for s in on_cpu.stats]
+    assert torch.allclose(torch.stack(traces[0].delivered), torch.stack(on_cpu.delivered), 0.01)
+
+
+def disagree(group, path):
+    with taking(path) as device:
+        rank = ProcessRank(group, SHAPES, device=device, density=0.01 * (1 + group.rank()))
+        with pytest.raises(RuntimeError) as raised:
+            rank.step(layered(SHAPES, rank.rank, 0))
+    return str(raised.value)
+
+
+def test_ranks_that_disagree_raise(pool, path):
+    assert all("disagree on density" in message for message in pool.run(2, disagree, path))
+
+
+def weights_after_adam(group, path=None):
+    with taking(path) if path else contextlib.nullcontext("cpu") as device:
+        # Off the default stream, which would hide a wrong order.
+        side = torch.cuda.Stream() if torch.device(device).type == "cuda" else None
+        with torch.cuda.stream(side) if side else contextlib.nullcontext():
+            ddp = wrap(Weights(SHAPES).to(device), group)
+            optimizer = torch.optim.AdamW(ddp.parameters(), lr=0.1)
+            sparsegrad.register(ddp, optimizer, density=0.1)
+            for step in range(6):
+                optimizer.zero_grad()
+                ddp(layered(SHAPES, group.rank(), step).to(device)).backward()
+                optimizer.step()
+            return flat(ddp.parameters()).cpu()
+
+
+def test_training_catches_up_as_on_the_cpu(pool, path):
+    first, second = pool.run(2, weights_after_adam, path)
+    assert torch.equal(first, second)
+    assert torch.allclose(first, pool.run(2, weights_after_adam)[0], atol=1e-4)
+
+
+def on_nccl(_, path, method):
+    return with_a_bad_step(dist.new_group(backend="nccl"), path, method=method)
+
+
+@needs_gpu
+@pytest.mark.parametrize("way", ["kernels", "pytorch"])
+def test_the_promises_on_one_nccl_rank(way):
+    pool = processes.Pool(1)
+    try:
+        for method in ("deft", "exdyna", "spardl", "topk", "cltk", "threshold"):
+            assert_kept(pool.run(1, on_nccl, (DEVICES["gpu"], way, None), method))
+    finally:
+        pool.close()
