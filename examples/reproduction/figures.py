@@ -78,6 +78,10 @@ def convergence(results: Results) -> Figure:
     for upper, lower in zip(panels[:3], panels[3:], strict=True):
         lower.sharey(upper)
         lower.autoscale()
+    # The hard threshold sends NCF next to nothing, and its curve would flatten all the others.
+    others = [line for ncf in panels[2::3] for line in ncf.lines[:-1]]
+    scores = [score for line in others for score in line.get_ydata()]
+    panels[2].set_ylim(min(scores) - 1, max(scores) + 1)
     return figure
 
 
@@ -147,5 +151,5 @@ def draw(results: Results, folder: Path) -> None:
     for make in FIGURES:
         figure = make(results)
         lines, labels = figure.axes[0].get_legend_handles_labels()
-        figure.legend(lines, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+        figure.legend(lines, labels, loc="outside lower center", ncols=5, frameon=False)
         figure.savefig(folder / f"{make.__name__.replace('_', '-')}.png", dpi=90)

@@ -93,7 +93,8 @@ def _balance(results: Results, run: Experiment) -> str:
 def _teams(results: Results, teams: int, run: Experiment) -> list[object]:
     gather = "" if teams == 1 else "R-SAG" if teams.bit_count() == 1 else "B-SAG"
     rounds = results.final(run, "rounds") - 1  # the agreement is ours, not the paper's
-    return [teams, gather, f"{rounds:.0f}", f"{results.typical(run, 'bytes') / 1e3:.1f}"]
+    kilobytes, filled = results.typical(run, "bytes") / 1e3, results.typical(run, "density") / 0.01
+    return [teams, gather, f"{rounds:.0f}", f"{kilobytes:.1f}", f"{filled:.2f}"]
 
 
 def tables(results: Results) -> dict[str, str]:
@@ -114,5 +115,5 @@ def tables(results: Results) -> dict[str, str]:
         "Density": table(["Method", *(f"P = {ranks}" for ranks in WORLDS)], density),
         "Load balance": table(["Method", "Busiest rank / mean"], balance),
         "Ablations": table(["Method", "Score"], ablations),
-        "Teams": table(["Teams", "Gather", "Rounds", "kB a step"], teams),
+        "Teams": table(["Teams", "Gather", "Rounds", "kB a step", "Result / k"], teams),
     }
