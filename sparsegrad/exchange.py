@@ -3,7 +3,8 @@
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -115,7 +116,7 @@ class GroupExchange(Exchange):
         # Gloo cannot send pairwise from a GPU, and NCCL sends from nowhere else.
         is_gloo = f"{device.type}:gloo" in dist.get_backend_config(group)
         super().__init__(group.rank(), group.size(), torch.device("cpu") if is_gloo else device)
-        self._group = group
+        self._group, self._is_gloo = group, is_gloo
         self._socket_threads = gloo.socket_threads() if is_gloo else []
 
     def everyone_came(self, occasion: str, timeout: float) -> bool:
@@ -136,18 +137,30 @@ class GroupExchange(Exchange):
         return store.get(f"verdict/{call}") == b"True"
 
     def _transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
-        # Gloo holds a message back until its receiver has asked for it. Gloo's own all-to-all asks
+        rank = self.rank
+        links = [(peer, rank) for peer in self._in_turn(receives)]
+        links += [(rank, peer) for peer in self._in_turn(sends)]
+        # Gloo holds a message back until its receiver has asked for it. Its own all-to-all asks
         # after sending, so the request queues behind the data, and the two directions take turns.
+        # NCCL may run a batch one by one, which only an order common to all ranks can survive.
         transfers = [
-            dist.P2POp(action, tensors[peer].view(torch.uint8), None, self._group, TAG, peer)
-            for action, tensors in [(dist.irecv, receives), (dist.isend, sends)]
-            for peer in sorted(tensors, key=lambda peer: (peer - self.rank) % self.ranks)
-            if tensors[peer].numel()
+            self._operation(dist.isend, sends[receiver], receiver)
+            if sender == rank
+            else self._operation(dist.irecv, receives[sender], sender)
+            for sender, receiver in (links if self._is_gloo else sorted(links))
         ]
         with gloo.not_preempting(self._socket_threads):
             posted = dist.batch_isend_irecv(transfers) if transfers else []
         for work in posted:
             work.wait()
+
+    def _in_turn(self, messages: Mapping[int, Tensor]) -> list[int]:
+        """The peers whose message is not empty, from the next rank on, so none gets all at once."""
+        peers = (peer for peer, message in messages.items() if message.numel())
+        return sorted(peers, key=lambda peer: (peer - self.rank) % self.ranks)
+
+    def _operation(self, action: Callable[..., Any], message: Tensor, peer: int) -> dist.P2POp:
+        return dist.P2POp(action, message.view(torch.uint8), None, self._group, TAG, peer)
 
     def _all_reduce(self, tensors: Sequence[Tensor]) -> None:
         for work in [dist.all_reduce(t, group=self._group, async_op=True) for t in tensors]:

@@ -93,7 +93,8 @@ class HookState:
 
     def residual_norm(self) -> float:
         """The L2 norm of all that this rank still owes. It reads the residual once."""
-        return math.sqrt(self._residual.flat.dot(self._residual.flat))
+        parts = self._residual.flat.split(2**30)  # a GPU's dot product takes under 2^31 entries
+        return math.sqrt(sum(float(part.dot(part)) for part in parts))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, which resumes bit for bit. It does not communicate."""

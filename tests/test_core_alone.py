@@ -22,7 +22,6 @@ def test_the_core_calls_nothing_that_allocates(tmp_path):
     run("cc", *C_FLAGS, "-O0", "-r", *CORE, "-o", tmp_path / "core.o")
     called = set(re.findall(r"U _*(\w+)", run("nm", "-u", tmp_path / "core.o").stdout))
     assert "strcmp" in called
-    harmless = (
-        r"mem\w+|strcmp|sqrtf?|llround|copysignf|cpu_\w+|stack_chk_\w+|popcount\w+|GLOBAL_\w+"
-    )
+    libc = r"mem\w+|strcmp|sqrtf?|llround|copysignf|fe[gs]etenv"
+    harmless = rf"{libc}|cpu_\w+|stack_chk_\w+|popcount\w+|GLOBAL_\w+"
     assert {name for name in called if not re.fullmatch(harmless, name)} == set()

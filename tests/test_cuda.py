@@ -37,7 +37,10 @@ def any_nvrtc():
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_without_spills(architecture):
-    cubin, log = nvrtc.compile_kernels(any_nvrtc(), architecture)
+    library, major, minor = any_nvrtc(), ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    afresh = ["--no-cache"] * ((major.value, minor.value) >= (12, 9))  # a cache hit has no log
+    cubin, log = nvrtc.compile_kernels(library, architecture, "--ptxas-options=--verbose", *afresh)
     assert cubin.startswith(b"\x7fELF")
     assert "warning" not in log
     assert sorted(re.findall(rf"entry function '(\w+)' for '{architecture}'", log)) == sorted(
@@ -98,7 +101,8 @@ def test_compute_sanitizer_finds_nothing(tool):
     tests = [ROOT / "tests" / name for name in ("test_kernels.py", "test_codec.py")]
     pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", "gpu and not every_short", *tests]
     uncached = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or overruns hit the cache
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *pytest_run]
+    only_ours = [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", *only_ours, *pytest_run]
     assert " passed" in run(*command, env=uncached).stdout
 
 
@@ -185,16 +189,20 @@ def test_training_catches_up_as_on_the_cpu(pool, path):
     assert torch.allclose(first, pool.run(2, weights_after_adam)[0], atol=1e-4)
 
 
-def on_nccl(_, path, method):
+def on_nccl(group, way, method):
+    torch.cuda.set_device(group.rank())
+    path = torch.device("cuda", group.rank()), way, None
     return with_a_bad_step(dist.new_group(backend="nccl"), path, method=method)
 
 
-@needs_gpu
 @pytest.mark.parametrize("way", ["kernels", "pytorch"])
-def test_the_promises_on_one_nccl_rank(way):
-    pool = processes.Pool(1)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_the_promises_on_nccl(ranks, way):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip("NCCL needs a GPU for each rank")
+    pool = processes.Pool(ranks)
     try:
         for method in ("deft", "exdyna", "spardl", "topk", "cltk", "threshold"):
-            assert_kept(pool.run(1, on_nccl, (DEVICES["gpu"], way, None), method))
+            assert_kept(pool.run(ranks, on_nccl, way, method))
     finally:
         pool.close()

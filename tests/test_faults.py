@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -126,6 +127,27 @@ def test_a_step_leaves_the_scripts_own_messages_and_gloos_threads_as_they_were(p
     for letter, policies in pool.run(2, with_a_message_of_the_scripts_own):
         assert letter == 7
         assert all(policy == os.SCHED_OTHER for policy in policies)
+
+
+def one_transfer_at_a_time(group, method):
+    def blocking(operations):
+        for one in operations:
+            peer = {
+                "group_dst" if one.op is torch.distributed.isend else "group_src": one.group_peer
+            }
+            one.op(one.tensor, group=one.group, tag=one.tag, **peer).wait()
+        return []
+
+    rank = ProcessRank(group, SHAPES, method=method)
+    rank.state._exchange._is_gloo = False
+    with mock.patch("torch.distributed.batch_isend_irecv", blocking):
+        return rank.step(layered(SHAPES, rank.rank, 0))
+
+
+@pytest.mark.parametrize("method", ["deft", "spardl"])
+def test_rounds_end_even_if_a_backend_runs_a_batch_one_by_one(pool, method):
+    expected = pool.run(5, trace, method=method, steps=1)[0].delivered[0]
+    assert all(torch.equal(one, expected) for one in pool.run(5, one_transfer_at_a_time, method))
 
 
 def dawdling(link, **options):

@@ -61,3 +61,14 @@ def test_every_kernel_gives_the_same_bits(kind):
     alone = every_kernel(kind, 1)
     for threads in (2, 3, 20):
         assert all(map(torch.equal, every_kernel(kind, threads), alone))
+
+
+def test_all_threads_flush_denormals_if_the_caller_does():
+    residual, bucket = torch.zeros(2**20), torch.full([2**20], 1e-40)
+    with on_threads(2):
+        model = cpu.bind(residual, [bucket], torch.tensor([(2**20, 0, 0, 0)]))
+        model.measure()  # the threads now exist
+        flushes = torch.set_flush_denormal(True)
+        model.accumulate(1.0)
+        torch.set_flush_denormal(False)
+    assert residual.count_nonzero() == (0 if flushes else 2**20)

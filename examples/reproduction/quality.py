@@ -41,6 +41,9 @@ WORKLOADS = {
 AGAINST_PEERS = {name: load for name, load in WORKLOADS.items() if load.powersgd_density}
 THOUSANDTH = {name: w.seeds("auto", "--density 0.001") for name, w in list(WORKLOADS.items())[:3]}
 
+OTHER_METHODS = ("exdyna", "spardl")
+BY_METHOD = {name: load for name, load in WORKLOADS.items() if load not in (LOCAL_CLIP, NCF)}
+
 SCALED = {
     "NCF on 8 ranks": [NCF.run(m, "--batch-size 256", ranks=8) for m in ("dense", "auto")],
     "ResNet-8, 11,000 steps": [RESNET.run(m, "--steps 11000") for m in ("dense", "auto")],
@@ -89,6 +92,7 @@ EXPERIMENTS = [
     *(run for runs in THOUSANDTH.values() for run in runs),
     *(run for load in AGAINST_PEERS.values() for run in _peers(load) if run),
     *(run for load in WORKLOADS.values() for run in _plain(load)),
+    *(run for load in BY_METHOD.values() for m in OTHER_METHODS for run in load.seeds(m)),
     *(run for runs in SCALED.values() for run in runs),
     *(_on_link(load, method) for load in AGAINST_PEERS.values() for method in TIMED),
 ]
@@ -120,6 +124,17 @@ def _against_dense(results: Results) -> str:
         gaps = _gap(results, auto, dense), _mean(results, least), _gap(results, least, dense)
         rows.append([name, *cells, *gaps])
     return table(["Workload", "Dense", "Plain, one seed", "0.01", "Gap", "0.001", "Gap"], rows)
+
+
+def _by_method(results: Results) -> str:
+    rows = [
+        [
+            name,
+            *(_gap(results, load.seeds(m), load.seeds("dense")) for m in ("auto", *OTHER_METHODS)),
+        ]
+        for name, load in BY_METHOD.items()
+    ]
+    return table(["Gap to dense at 0.01", "DEFT", "ExDyna", "SparDL"], rows)
 
 
 def _under_strain(results: Results) -> str:
@@ -180,6 +195,7 @@ def tables(results: Results) -> dict[str, str]:
     scaled = [[name, *(_mean(results, [run]) for run in runs)] for name, runs in SCALED.items()]
     made = {
         "Against dense": _against_dense(results),
+        "By method": _by_method(results),
         "Other scales": table(["Run", "Dense", "0.01"], scaled),
         "Under strain": _under_strain(results),
         "Against PowerSGD": _against_powersgd(results),

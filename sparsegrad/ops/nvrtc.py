@@ -11,14 +11,13 @@ OPTIONS = [
     "--std=c++17",
     "--device-as-default-execution-space",  # for the headers that the CPU shares
     "--fmad=false",  # so that the bits are the CPU's
-    "--ptxas-options=--verbose",
     f"--include-path={SOURCE.parent}",
 ]
 
 
 class Compiled(NamedTuple):
     cubin: bytes
-    log: str  # with each kernel's registers and spills
+    log: str
 
 
 def load() -> ctypes.CDLL:
@@ -27,7 +26,7 @@ def load() -> ctypes.CDLL:
     return ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.split('.')[0]}")
 
 
-def compile_kernels(nvrtc: ctypes.CDLL, architecture: str) -> Compiled:
+def compile_kernels(nvrtc: ctypes.CDLL, architecture: str, *extra: str) -> Compiled:
     """For an `architecture` such as "sm_90". It needs neither a GPU nor a CUDA toolkit."""
     program = ctypes.c_void_p()
 
@@ -49,7 +48,8 @@ def compile_kernels(nvrtc: ctypes.CDLL, architecture: str) -> Compiled:
     text = SOURCE.read_bytes()
     check(nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, b"kernels.cu", 0, None, None))
     try:
-        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
+        words = *OPTIONS, f"--gpu-architecture={architecture}", *extra
+        options = [word.encode() for word in words]
         array = (ctypes.c_char_p * len(options))(*options)
         status = nvrtc.nvrtcCompileProgram(program, len(options), array)
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()

@@ -4,6 +4,7 @@ This is the path for devices without kernels, and the reference that the kernels
 """
 
 import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment, Sparse
+
+CHUNK = 2**24  # the entries that are widened to float64 at once
 
 
 def _narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,14 +46,19 @@ class Model:
         pieces = torch.searchsorted(self._edge_tensor, positions, right=True) - 1
         return positions + self._shifts[pieces]
 
-    def _gathered(self) -> Tensor:
-        return torch.cat([self._residual[:0], *(r for r, _ in self._pieces)])
+    def _values(self, start: int, stop: int) -> Tensor:
+        """The residual at a run of positions: a view, unless it spans pieces."""
+        first, end = bisect_right(self._edges, start) - 1, bisect_left(self._edges, stop)
+        spanned = zip(self._pieces[first:end], self._edges[first:end], strict=True)
+        parts = [residual[max(0, start - at) : stop - at] for (residual, _), at in spanned]
+        return parts[0] if len(parts) == 1 else torch.cat([self._residual[:0], *parts])
 
     def measure(self) -> Tensor:
-        moments = self._residual.new_empty(len(self._pieces), 3, dtype=torch.float64)
-        for row, (residual, gradient) in zip(moments, self._pieces, strict=True):
-            r, g = residual.double(), gradient.double()
-            row.copy_(torch.stack([r @ r, r @ g, g @ g]))
+        moments = self._residual.new_zeros(len(self._pieces), 3, dtype=torch.float64)
+        for row, piece in zip(moments, self._pieces, strict=True):
+            for residual, gradient in zip(*(half.split(CHUNK) for half in piece), strict=True):
+                r, g = residual.double(), gradient.double()
+                row += torch.stack([r @ r, r @ g, g @ g])
         return moments.cpu()
 
     def accumulate(self, factor: float) -> None:
@@ -65,15 +73,14 @@ class Model:
     def select(self, segments: Tensor, owner: int, factor: float | None = None) -> Tensor:
         if factor is not None:
             self.accumulate(factor)
-        values = self._gathered()
         chosen = [
-            start + topk(values[start : start + length], quota)
+            start + topk(self._values(start, start + length), quota)
             for start, length, quota, _ in _owned(segments, owner)
         ]
         return torch.cat([self._edge_tensor[:0], *chosen])
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:
-        return count_reaching(self._gathered(), thresholds)
+        return count_reaching(self._values(0, self._edges[-1]), thresholds)
 
     def read(self, positions: Tensor) -> Tensor:
         return self._residual[self._in_residual(positions)]
@@ -152,8 +159,9 @@ def topk(values: Tensor, k: int) -> Tensor:
         return values.new_empty(0, dtype=torch.int64)
     keys = _keys(values.detach().reshape(-1))
     last = keys.topk(k, sorted=False).values.min()
-    above, ties = keys > last, keys == last
-    return (above | (ties & (ties.cumsum(0) <= k - above.sum()))).nonzero().view(-1)
+    reaching = (keys >= last).nonzero().view(-1)
+    ties = keys[reaching] == last
+    return reaching[~ties | (ties.cumsum(0) <= k - (~ties).sum())]
 
 
 def count_reaching(values: Tensor, thresholds: Tensor) -> Tensor:

@@ -136,6 +136,6 @@ def test_the_decoder_survives_fuzzing(tmp_path):
     core = (ROOT / "csrc" / name for name in ("codec.c", "scatter.c", "parallel.c"))
     sources = [ROOT / "tests/c/fuzz_decode.c", *core]
     strict, fuzzer = ["-Wall", "-Wextra", "-Werror"], tmp_path / "fuzz_decode"
-    run("clang", *C_FLAGS, *SANITIZE, "-fsanitize=fuzzer", *strict, *sources, "-o", fuzzer)
+    run("clang", *C_FLAGS, *SANITIZE, "-fsanitize=fuzzer", *strict, *sources, "-lm", "-o", fuzzer)
     options = ["-seed=1", f"-runs={FUZZ_RUNS}", "-max_len=1024", "-len_control=0", "-timeout=60"]
     assert f"Done {FUZZ_RUNS} runs" in run(fuzzer, *options, cwd=tmp_path).stderr
