@@ -75,6 +75,7 @@ static void release_run(int64_t first, int64_t stop, void *job) {
     sg_walk walk = {own.pieces, first, stop};
     for (sg_piece tile; sg_next_slice(&walk, SG_TILE, &tile);) {
         for (int64_t i = 0; i < tile.length; i++) {
+            // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only a plain vector has none
             tile.residual[i] = sg_hand_over(&tile, i, tile.residual[i], own.factor);
         }
     }

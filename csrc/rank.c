@@ -32,6 +32,7 @@ static sg_key radix_select(const sg_key *keys, int64_t count, int64_t *rank, sg_
         int64_t histogram[1 << RADIX_BITS];
         memset(histogram, 0, (bin + 1) * sizeof *histogram);
         for (int64_t i = 0; i < count; i++) histogram[(keys[i] - base) >> shift]++;
+        // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the rank is at most the count
         for (; histogram[bin] < *rank; bin--) *rank -= histogram[bin];
 
         int64_t kept = 0;
