@@ -6,16 +6,29 @@ the steps that it missed. An entry that is delivered in every step is left exact
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from sparsegrad import ops
 from sparsegrad.ops.interface import GRADIENT_DTYPES, Model, upload
 from sparsegrad.residual import Residual
 from sparsegrad.waits import Late
+
+# Under SGD, catching up multiplies an entry's first step by up to 1 / (1 - momentum). A gain of 5
+# has wrecked runs that dense training survives, but batch norm absorbs a step that is too long.
+MOST_GAIN, MOST_GAIN_WITH_BATCH_NORM = 3, 10
+
+
+def safe_gain(model: nn.Module) -> float:
+    """The higher limit is for a model with a batch norm for at least half of its weight tensors."""
+    norms = sum(isinstance(module, _BatchNorm) for module in model.modules())
+    weights = sum(parameter.dim() > 1 for parameter in model.parameters())
+    return MOST_GAIN_WITH_BATCH_NORM if 2 * norms >= max(1, weights) else MOST_GAIN
 
 
 class Rule(NamedTuple):
@@ -28,6 +41,7 @@ class Rule(NamedTuple):
     rate: float
     variance_decay: float = 0
     epsilon: float = 0
+    most_gain: float = math.inf  # Adam needs no limit, as its variance bounds a step
 
 
 class Stepped(NamedTuple):
@@ -50,6 +64,8 @@ def _coefficients(rule: Rule, most_missed: int) -> Tensor:
     variance is multiplied by `shrink`.
     """
     kept = _powers(rule.decay, most_missed)
+    if rule.decay:
+        kept = kept.clamp(min=(1 - rule.most_gain * (1 - rule.decay)) / rule.decay)
     travel = rule.rate * rule.decay / (1 - rule.decay) * (1 - kept)
     # A sum of n noisy gradients stands for n steps that each had an n-th of its square.
     weights = _powers(rule.variance_decay, most_missed).cumsum(0)

@@ -14,7 +14,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sparsegrad import checkpoint, checks, methods, optim
+from sparsegrad import catchup, checkpoint, checks, methods, optim
 from sparsegrad.averager import Averager, Gradients
 from sparsegrad.buckets import Collector, supported
 from sparsegrad.exchange import GroupExchange
@@ -56,7 +56,9 @@ class HookState:
         layers = list(self._residual.layers.values())
         self._guard = LoopGuard([] if allow_cleared_gradients else layers)
         self.grad_scaler = grad_scaler
-        self._follower = optim.Follower(self._residual, passed, self._guard)
+        self._follower = optim.Follower(
+            self._residual, passed, self._guard, catchup.safe_gain(ddp.module)
+        )
         ddp.register_forward_pre_hook(self._guard)
 
     @property

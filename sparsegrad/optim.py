@@ -43,7 +43,10 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 class Follower:
     """One hook's part in the steps of any optimizer that holds some of its parameters."""
 
-    def __init__(self, residual: Residual, passed: Sequence[Tensor], guard: LoopGuard) -> None:
+    def __init__(
+        self, residual: Residual, passed: Sequence[Tensor], guard: LoopGuard, most_gain: float
+    ) -> None:
+        self._most_gain = most_gain
         own = list(residual.layers.values())
         # An optimizer that was passed and has none of the model's own steps master copies of them.
         masters = passed if residual.index.keys().isdisjoint(map(id, passed)) else []
@@ -92,7 +95,7 @@ class Follower:
         layers = {}
         for group in optimizer.param_groups:
             ours = [p for p in group["params"] if id(p) in self._layer_of and p.grad is not None]
-            for parameter, rule, names in _rules(optimizer, group, ours):
+            for parameter, rule, names in _rules(optimizer, group, ours, self._most_gain):
                 index, state = self._layer_of[id(parameter)], optimizer.state[parameter]
                 if lies_like(parameter, self._views[index]):
                     for name in names:  # as after loading a state saved in another memory format
@@ -117,7 +120,7 @@ def _layers_of_masters(masters: Sequence[Tensor], own: Sequence[Tensor]) -> dict
 
 
 def _rules(
-    optimizer: Optimizer, group: Group, parameters: list[Tensor]
+    optimizer: Optimizer, group: Group, parameters: list[Tensor], most_gain: float
 ) -> list[tuple[Tensor, Rule, tuple[str, ...]]]:
     """The parameters that have momentum, each with its rule and the names of its state."""
     kind = _known_kind(optimizer)
@@ -127,7 +130,7 @@ def _rules(
     lr = float(group["lr"])
     if kind is SGD:
         decay = group["momentum"]
-        rule = Rule(decay, lr * decay if group["nesterov"] else lr)
+        rule = Rule(decay, lr * decay if group["nesterov"] else lr, most_gain=most_gain)
         return [(p, rule, ("momentum_buffer",)) for p in parameters] if 0 < decay < 1 else []
 
     beta1, beta2 = map(float, group["betas"])
@@ -135,7 +138,8 @@ def _rules(
     @functools.cache
     def adam_rule(step: float) -> Rule:
         correction = math.sqrt(1 - beta2**step)
-        return Rule(beta1, lr * correction / (1 - beta1**step), beta2, group["eps"] * correction)
+        rate = lr * correction / (1 - beta1**step)
+        return Rule(beta1, rate, beta2, group["eps"] * correction)
 
     steps = torch.stack([optimizer.state[p]["step"] for p in parameters]).tolist()
     taken = zip(parameters, steps, strict=True)

@@ -19,9 +19,11 @@ USERS = {"lr": 0.1, "momentum": 0.9}
 ADAMS = {"lr": 0.01, "betas": (0.9, 0.8)}
 
 
-def train(group, make_optimizer, steps=6, pass_optimizer=True, closure=False, **options):
+def train(group, make_optimizer, steps=6, pass_optimizer=True, closure=False, norms=0, **options):
     """The final weights, and the gradients that led to them."""
-    ddp = wrap(Weights(SHAPES), group)
+    model = Weights(SHAPES)
+    model.norms = nn.ModuleList(nn.BatchNorm1d(1, affine=False) for _ in range(norms))
+    ddp = wrap(model, group)
     optimizer = make_optimizer(ddp.parameters(), group)
     sparsegrad.register(ddp, optimizer if pass_optimizer else None, **options)
     settings = [{**g, "params": None} for g in optimizer.param_groups]
@@ -116,10 +118,19 @@ def test_it_follows_any_methods_positions_after_a_warm_up(pool, method):
         assert_caught_up(*result, **USERS)
 
 
+@pytest.mark.parametrize(("norms", "most_gain"), [(0, 3), (2, 3), (3, 10)])  # for five matrices
+def test_sgds_gain_has_a_limit_that_batch_norm_raises(pool, norms, most_gain):
+    settings = {"lr": 0.01, "momentum": 0.99}
+    result = pool.run(2, train, Make(**settings), steps=15, norms=norms)[0]
+    assert_caught_up(*result, **settings, most_gain=most_gain)
+    assert not torch.allclose(result[0], replay(result[1], **settings, most_gain=99), atol=1e-3)
+
+
 def test_a_wait_counts_up_to_four_times_the_mean(pool):
     # In bfloat16 some of so many means would be zero, which the oracle takes for not delivered.
-    result = pool.run(2, train, Make(**USERS), steps=25, density=0.4, wire_dtype=torch.float32)[0]
-    assert_caught_up(*result, **USERS, longest_wait=10)
+    options = {"steps": 25, "norms": 3, "density": 0.4, "wire_dtype": torch.float32}
+    result = pool.run(2, train, Make(**USERS), **options)[0]
+    assert_caught_up(*result, **USERS, longest_wait=10, most_gain=10)
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,13 @@ SCALED = {
 CNN = Workload("cnn-cifar10")
 STRAINED = {
     "CNN, lr 0.1": (CNN, 0.01),
+    "CNN, lr 0.14": (CNN._replace(options="--lr 0.14"), 0.01),
     "CNN, lr 0.1, density 0.1": (CNN, 0.1),
     "CNN, lr 0.1, density 0.5": (CNN, 0.5),
     "CNN, lr 0.1, Nesterov": (CNN._replace(options="--nesterov"), 0.01),
     "CNN, lr 0.03, momentum 0.99": (CNN._replace(options="--momentum 0.99 --lr 0.03"), 0.01),
     "CNN, lr 0.1, OneCycleLR": (CNN._replace(options="--schedule onecycle"), 0.01),
+    "ResNet-8, lr 0.5, 300 steps": (RESNET._replace(options="--lr 0.5 --steps 300"), 0.01),
     "Transformer, lr 0.03, no warm-up": (
         TRANSFORMER._replace(options="--lr 0.03 --warmup 0 --steps 200"),
         0.01,

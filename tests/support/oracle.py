@@ -4,7 +4,7 @@ import torch
 from torch.optim import SGD
 
 
-def replay(gradients, kind=SGD, *, start=None, longest_wait=400, **settings):
+def replay(gradients, kind=SGD, *, start=None, longest_wait=400, most_gain=3, **settings):
     """The weights after these flat gradients, whose nonzero entries count as delivered."""
     weights = torch.zeros_like(gradients[0]) if start is None else start.clone()
     optimizer = kind([weights], **settings)
@@ -15,17 +15,24 @@ def replay(gradients, kind=SGD, *, start=None, longest_wait=400, **settings):
         optimizer.step()
         missed = waited.clamp(max=longest_wait - 1).where(gradient != 0, 0)
         waited = (waited + 1).where(gradient == 0, 0)
-        if missed.any():
-            (_run_sgd_on if kind is SGD else _run_adam_on)(weights, state, group, missed)
+        if missed.any() and kind is SGD:
+            _run_sgd_on(weights, state, group, missed, most_gain)
+        elif missed.any():
+            _run_adam_on(weights, state, group, missed)
     return weights
 
 
-def _run_sgd_on(weights, state, group, missed):
-    buffer, momentum = state["momentum_buffer"], group["momentum"]
-    for step in range(int(missed.max())):
-        late = missed > step
-        buffer[late] *= momentum
-        weights[late] -= group["lr"] * buffer[late] * (momentum if group["nesterov"] else 1)
+def _run_sgd_on(weights, state, group, missed, most_gain):
+    buffer, momentum, gain = state["momentum_buffer"], group["momentum"], 1
+    for step in range(int(missed.max()) if momentum else 0):
+        late, added = missed > step, momentum ** (step + 1)
+        part = min(1, (most_gain - gain) / added)  # of this step, where it meets the limit
+        if part <= 0:
+            break
+        gain += part * added
+        moved = part * momentum * buffer[late]
+        weights[late] -= group["lr"] * moved * (momentum if group["nesterov"] else 1)
+        buffer[late] *= 1 - part * (1 - momentum)
 
 
 def _run_adam_on(weights, state, group, missed):
