@@ -51,7 +51,9 @@ def by_torch(values: Tensor, segments: Tensor, owner: int) -> Tensor:
 
 
 def by_kernel(values: Tensor, segments: Tensor, owner: int) -> Tensor:
-    return cpu.bind(values, [values], torch.tensor([len(values), 0, 0, 0])).select(segments, owner)
+    return cpu.bind(values, [values], torch.tensor([[len(values), 0, 0, 0]])).select(
+        segments, owner
+    )
 
 
 def planning_trials(values: Tensor, sizes: Tensor, k: int) -> dict[tuple, Callable[[], float]]:

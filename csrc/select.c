@@ -2,7 +2,7 @@
 // keeps the entries that do, and those candidates are cut to the quota. A floor that is too low
 // rises whenever the candidates fill their room; one that is too high costs a second pass.
 //
-// The pass goes in batches of tiles: all threads mark a batch, then one collects its candidates.
+// The pass goes in batches of tiles: all threads search a batch, then one collects its candidates.
 #include "select.h"
 
 #include "parallel.h"
@@ -12,7 +12,8 @@
 #define MOST_SAMPLES 16384
 #define SHORTEST_SAMPLED 512
 #define TILES_A_THREAD 8
-#define MOST_TILES 128
+#define MOST_TILES 64
+#define MOST_GATHERED (SG_TILE / 8)
 
 typedef struct {
     int64_t positions[MOST_SAMPLES];
@@ -61,6 +62,9 @@ typedef struct {
     const float *factor;
     sg_key floor;
     sg_marks marks;
+    int64_t count;  // of the marks
+    int64_t positions[MOST_GATHERED];
+    sg_key keys[MOST_GATHERED];
 } tile;
 
 typedef struct {
@@ -100,15 +104,34 @@ static bool next_tile(tiling *rest, tile *next) {
     return true;
 }
 
-static void mark_tiles(int64_t first, int64_t stop, void *batch) {
+static void mark_tile(tile *one) {
+    sg_marks *marks = one->segment ? &one->marks : NULL;
+    sg_values source = sg_values_of(&one->slice);
+    if (one->factor) {
+        sg_isa->accumulate(&one->slice, *one->factor, one->floor, marks);
+    } else {
+        sg_isa->mark(source.at, source.dtype, one->slice.length, one->floor, marks);
+    }
+    one->count = marks ? sg_isa->count(marks, one->slice.length) : 0;
+}
+
+static int64_t gather(const tile *marked, int64_t *positions, sg_key *keys) {
+    sg_offsets offsets;
+    int64_t count = sg_isa->list(&marked->marks, marked->slice.length, &offsets);
+    int64_t start = marked->slice.start;
+    sg_values source = sg_values_of(&marked->slice);
+    for (int64_t i = 0; i < count; i++) positions[i] = start + offsets.at[i];
+    for (int64_t i = 0; i < count; i++) {
+        keys[i] = sg_key_of(sg_load(source.at, source.dtype, offsets.at[i]));
+    }
+    return count;
+}
+
+// Each thread gathers its tiles' marked entries while they are in its cache, if there is room.
+static void search_tiles(int64_t first, int64_t stop, void *batch) {
     for (tile *one = (tile *)batch + first; first < stop; first++, one++) {
-        sg_marks *marks = one->segment ? &one->marks : NULL;
-        sg_values source = sg_values_of(&one->slice);
-        if (one->factor) {
-            sg_isa->accumulate(&one->slice, *one->factor, one->floor, marks);
-        } else {
-            sg_isa->mark(source.at, source.dtype, one->slice.length, one->floor, marks);
-        }
+        mark_tile(one);
+        if (one->count && one->count <= MOST_GATHERED) gather(one, one->positions, one->keys);
     }
 }
 
@@ -119,17 +142,18 @@ typedef struct {
     sg_key *keys;
     sg_key *spare;  // as long as `keys`
     int64_t count;
+    sg_key tied;  // a floor that many entries equal, and how many of those have been taken
+    int64_t ties;
 } candidates;
 
 static int64_t room_for(int64_t quota) { return quota + quota / 2 + SG_TILE + SG_TILE; }
 
-// Marks the keys above `last`, and the first `*ties` that equal it, which it counts off.
-static void mark_best(const sg_key *keys, int64_t count, sg_key last, int64_t *ties,
-                      sg_marks *best) {
-    sg_isa->mark(keys, SG_FLOAT32, count, last + 1, best);
+// Marks the magnitudes above `last`, and the first `*ties` that equal it, which it counts off.
+static void mark_best(sg_values source, int64_t count, sg_key last, int64_t *ties, sg_marks *best) {
+    sg_isa->mark(source.at, source.dtype, count, last + 1, best);
     if (*ties == 0) return;
     sg_marks reach;
-    sg_isa->mark(keys, SG_FLOAT32, count, last, &reach);
+    sg_isa->mark(source.at, source.dtype, count, last, &reach);
     for (int64_t i = 0; 64 * i < count; i++) {
         for (uint64_t tied = reach.words[i] ^ best->words[i]; tied && *ties; tied &= tied - 1) {
             best->words[i] |= tied & -tied;
@@ -148,7 +172,7 @@ static sg_key cut(candidates *found, int64_t quota, int64_t *best) {
         int64_t length = sg_min(SG_TILE, found->count - first);
         const int64_t *positions = found->positions + first;
         sg_key *keys = found->keys;
-        mark_best(keys + first, length, last, &ties, &marks);
+        mark_best((sg_values){keys + first, SG_FLOAT32}, length, last, &ties, &marks);
         int64_t count = sg_isa->list(&marks, length, &offsets);
         for (int64_t i = 0; i < count; i++) best[kept + i] = positions[offsets.at[i]];
         if (best == found->positions) {  // they stay candidates
@@ -160,29 +184,40 @@ static sg_key cut(candidates *found, int64_t quota, int64_t *best) {
     return last;
 }
 
+// Where most entries reach the floor, they probably equal it, as zeros do. Only the segment's first
+// `quota` of those can be chosen.
+static void unmark_surplus_ties(tile *marked, candidates *found, sg_key *floor) {
+    if (found->tied != marked->floor) found->ties = 0;
+    found->tied = marked->floor;
+    int64_t quota = marked->segment->quota, wanted = quota - found->ties;
+    mark_best(sg_values_of(&marked->slice), marked->slice.length, found->tied, &wanted,
+              &marked->marks);
+    found->ties = quota - wanted;
+    if (wanted == 0 && *floor == found->tied) ++*floor;
+}
+
 // Adds a tile's marked entries. May raise `floor`, which is for the segment's later tiles.
-static void collect(const tile *marked, candidates *found, sg_key *floor) {
-    int64_t quota = marked->segment->quota, start = marked->slice.start;
-    sg_offsets offsets;
-    int64_t count = sg_isa->list(&marked->marks, marked->slice.length, &offsets);
-    sg_values source = sg_values_of(&marked->slice);
-    int64_t *positions = found->positions + found->count;
+static void collect(tile *marked, bool gathered, candidates *found, sg_key *floor) {
+    int64_t *positions = found->positions + found->count, quota = marked->segment->quota;
     sg_key *keys = found->keys + found->count;
-    for (int64_t i = 0; i < count; i++) positions[i] = start + offsets.at[i];
-    for (int64_t i = 0; i < count; i++) {
-        keys[i] = sg_key_of(sg_load(source.at, source.dtype, offsets.at[i]));
+    if (gathered) {
+        memcpy(positions, marked->positions, (size_t)marked->count * sizeof *positions);
+        memcpy(keys, marked->keys, (size_t)marked->count * sizeof *keys);
+        found->count += marked->count;
+    } else {
+        if (marked->count > marked->slice.length / 2) unmark_surplus_ties(marked, found, floor);
+        found->count += gather(marked, positions, keys);
     }
-    found->count += count;
     // Later entries lose ties, so from here on they have to beat the last one kept.
     if (found->count + SG_TILE > room_for(quota)) *floor = cut(found, quota, found->positions) + 1;
 }
 
 static void rescan(const sg_model *model, const sg_segment *segment, candidates *found) {
-    found->count = 0;
+    found->count = found->ties = 0;
     sg_walk walk = {model->pieces, segment->start, segment->start + segment->length};
     for (tile one = {.segment = segment}; sg_next_slice(&walk, SG_TILE, &one.slice);) {
-        mark_tiles(0, 1, &one);
-        collect(&one, found, &one.floor);
+        mark_tile(&one);
+        collect(&one, false, found, &one.floor);
     }
 }
 
@@ -226,7 +261,7 @@ void sg_select(const sg_model *model, const sg_selection *selection, int64_t *po
     workspace *space = scratch;
     int64_t room = room_for(largest_quota(selection)), threads = sg_threads();
     sg_key *keys = (sg_key *)(space->positions + room);
-    candidates found = {space->positions, keys, keys + room, 0};
+    candidates found = {.positions = space->positions, .keys = keys, .spare = keys + room};
     tiling rest = {.upcoming = selection->segments,
                    .end = selection->segments + selection->segment_count,
                    .owner = selection->owner,
@@ -242,16 +277,21 @@ void sg_select(const sg_model *model, const sg_selection *selection, int64_t *po
         for (count = 0; count < most && next_tile(&rest, &space->batch[count]); count++) {
             entries += space->batch[count].slice.length;
         }
-        sg_share_out(count, entries, mark_tiles, space->batch);
+        if (count == 1) {
+            mark_tile(space->batch);
+        } else {
+            sg_share_out(count, entries, search_tiles, space->batch);
+        }
         for (tile *one = space->batch; one < space->batch + count; one++) {
             const sg_segment *segment = one->segment;
             if (!segment) continue;
-            collect(one, &found, segment == rest.segment ? &rest.floor : &one->floor);
+            bool gathered = count > 1 && one->count <= MOST_GATHERED;
+            collect(one, gathered, &found, segment == rest.segment ? &rest.floor : &one->floor);
             if (one->slice.start + one->slice.length < segment->start + segment->length) continue;
             if (found.count < segment->quota) rescan(model, segment, &found);
             cut(&found, segment->quota, positions);
             positions += segment->quota;
-            found.count = 0;
+            found.count = found.ties = 0;
         }
     }
 }

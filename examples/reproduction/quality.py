@@ -25,11 +25,11 @@ class Workload(NamedTuple):
         return [self.run(method, options, seed=seed) for seed in SEEDS]
 
 
-RESNET = Workload("resnet8-cifar10", "", 0.063, "--momentum 0 --no-nesterov --lr 0.8")
-LSTM = Workload("lstm-wikitext2", "--local-clip 0 --clip 0.25 --lr 20", 0.058)
+RESNET = Workload("resnet8-cifar10", "", 0.059, "--momentum 0 --no-nesterov --lr 0.8")
+LSTM = Workload("lstm-wikitext2", "--local-clip 0 --clip 0.25 --lr 20", 0.053)
 LOCAL_CLIP = Workload("lstm-wikitext2")
-NCF = Workload("ncf-movielens", "", 0.08, "--betas 0 0.999")
-TRANSFORMER = Workload("transformer-wikitext2", "", 0.038, "--betas 0 0.999")
+NCF = Workload("ncf-movielens", "", 0.074, "--betas 0 0.999")
+TRANSFORMER = Workload("transformer-wikitext2", "", 0.0355, "--betas 0 0.999")
 WORKLOADS = {
     "ResNet-8, Nesterov SGD": RESNET,
     "LSTM, SGD, clipped after backward": LSTM,

@@ -35,7 +35,7 @@ static uint64_t digest(uint64_t hash, const void *data, int64_t size) {
 // A digest of all that the kernels write or return for one input.
 static uint64_t run(int kind, sg_dtype dtype, int64_t length) {
     static float residual[ROOM], gradient[ROOM];
-    static int64_t positions[LONGEST], scratch[16 * LONGEST];
+    static int64_t positions[LONGEST], scratch[32 * LONGEST];
     random_state = (uint32_t)length;
     for (int64_t i = 0; i < length + MARGIN; i++) {
         residual[i] = sample(kind, SG_FLOAT32, i);
