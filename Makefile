@@ -31,7 +31,7 @@ test-full: .venv/installed-full
 
 # The CUDA kernels: compiled, run on the host, and run on a GPU if there is one.
 test-cuda: $(READY) $(READY_FOR_CUDA)
-	$(RUN) -m pytest -q -m cuda
+	$(RUN) -m pytest -q -m cuda $(patsubst %,tests/test_%.py,cuda devices kernels codec)
 
 # Needs 16 GB of memory.
 test-huge: $(READY)
