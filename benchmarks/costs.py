@@ -6,6 +6,8 @@ The hard threshold has none of its own: it is Top-k at whatever density it drift
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from sparsegrad import routes
 from sparsegrad.agreement import MOST_RANKS_IN_ONE_ROUND
 from sparsegrad.exchange import MOST_RANKS_GATHERED_AT_ONCE
@@ -73,6 +75,10 @@ class Job(NamedTuple):
             for power in range((ranks - 1).bit_length()):
                 yield from [Round(1, min(2**power, ranks - 2**power) * block)] * 2
             return
+        if method == "deft":  # each of its many segments is padded to whole bytes
+            sizes = torch.tensor(plan.even_shares(self.entries, self.layers))
+            segments = plan.deft(sizes, torch.ones(self.layers), count, range(ranks))
+            code = sum(plan.coded_sizes(segments, ranks))
         if method == "topk":  # at its worst, where the ranks' choices are independent
             code, count = ranks * code, self.entries * (1 - (1 - self.density) ** ranks)
         yield from self._gather(code, from_one_rank=method == "cltk")

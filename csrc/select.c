@@ -5,54 +5,14 @@
 // The pass goes in batches of tiles: all threads search a batch, then one collects its candidates.
 #include "select.h"
 
+#include "estimate.h"
 #include "parallel.h"
 #include "rank.h"
 #include "simd/kernels.h"
 
-#define MOST_SAMPLES 16384
-#define SHORTEST_SAMPLED 512
 #define TILES_A_THREAD 8
 #define MOST_TILES 64
 #define MOST_GATHERED (SG_TILE / 8)
-
-typedef struct {
-    int64_t positions[MOST_SAMPLES];
-    sg_key keys[MOST_SAMPLES], spare[MOST_SAMPLES];
-} sample;
-
-// `factor` is that of a gradient still to be added, or NULL.
-static sg_key estimate_floor(sg_walk walk, int64_t quota, const float *factor, sample *drawn) {
-    int64_t length = walk.stop - walk.next;
-    if (length < SHORTEST_SAMPLED) return 0;
-    // A sample costs cache misses and saves candidates; this size balances the two.
-    double balanced = sqrt((double)length) * (1 + sqrt(sqrt((double)quota)) / 10);
-    int64_t samples = sg_min(MOST_SAMPLES, (int64_t)balanced);
-    int64_t rank = sg_floor_rank(samples, quota, length);
-    if (rank >= samples) return 0;
-
-    // One entry from each stretch, at a pseudo-random place so that no row length lines up with it.
-    double stretch = (double)length / (double)samples;
-    uint32_t random = 1;
-    for (int64_t i = 0; i < samples; i++) {
-        random = random * 1664525U + 1013904223U;
-        int64_t offset = (int64_t)(((double)i + (double)(random >> 8) * 0x1p-24) * stretch);
-        drawn->positions[i] = walk.next + sg_min(offset, length - 1);
-    }
-    for (int64_t i = 0; i < samples; i++) {
-        const sg_piece *piece = walk.piece = sg_seek(walk.piece, drawn->positions[i]);
-        int64_t at = drawn->positions[i] - piece->start;
-        int64_t ahead = drawn->positions[sg_min(i + SG_LOOKAHEAD, samples - 1)] - piece->start;
-        sg_values source = sg_values_of(piece);
-        __builtin_prefetch(sg_at(source.at, source.dtype, sg_min(ahead, piece->length)));
-        float value = sg_load(source.at, source.dtype, at);
-        if (factor) {
-            __builtin_prefetch(sg_at(piece->gradient, piece->dtype, sg_min(ahead, piece->length)));
-            value += *factor * sg_load(piece->gradient, piece->dtype, at);
-        }
-        drawn->keys[i] = sg_key_of(value);
-    }
-    return sg_ranked_key(drawn->keys, samples, &rank, drawn->spare);
-}
 
 // Tiles, in the order of their positions.
 
@@ -71,7 +31,7 @@ typedef struct {
     const sg_segment *upcoming, *end;
     int64_t owner, length;
     const float *factor;
-    sample *drawn;
+    sg_sample *drawn;
     sg_walk walk;  // over one segment, or the gap before one
     const sg_segment *segment;
     sg_key floor;
@@ -90,7 +50,7 @@ static bool enter_next_run(tiling *rest) {
     if (next == rest->end) return false;
     rest->segment = rest->upcoming++;
     rest->walk = (sg_walk){sg_seek(rest->walk.piece, start), start, start + next->length};
-    rest->floor = estimate_floor(rest->walk, next->quota, rest->factor, rest->drawn);
+    rest->floor = sg_estimate_floor(rest->walk, next->quota, rest->factor, rest->drawn);
     return true;
 }
 
@@ -225,7 +185,7 @@ static void rescan(const sg_model *model, const sg_segment *segment, candidates 
 
 typedef struct {
     tile batch[MOST_TILES];
-    sample drawn;
+    sg_sample drawn;
     int64_t positions[];  // the candidates', and then twice as many keys
 } workspace;
 

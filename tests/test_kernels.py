@@ -90,7 +90,7 @@ def test_long_inputs(kernels, kind, dtype):
 
 
 def sampled_positions(length, k):
-    """Where csrc/select.c looks to estimate its floor."""
+    """Where csrc/estimate.c looks to estimate its floor."""
     samples = min(16384, int(math.sqrt(length) * (1 + math.sqrt(math.sqrt(k)) / 10)))
     random, positions = 1, []
     for i in range(samples):

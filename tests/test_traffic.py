@@ -16,9 +16,9 @@ RESNET18 = [tuple(p.shape) for p in resnet18().parameters()]
 SMALL_RESNET = [tuple(p.shape) for p in resnet18(width=24).parameters()]
 
 
-def last_stats(link, shapes=SHAPES, gradients=layered, **options):
+def last_stats(link, shapes=SHAPES, gradients=layered, steps=2, **options):
     rank = make_rank(link, shapes, **options)
-    for step in range(2):
+    for step in range(steps):
         rank.step(gradients(shapes, rank.rank, step))
     return rank.state.stats.last
 
@@ -45,7 +45,8 @@ def test_rounds(world, ranks, method, rounds):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_benchmarks_model_gives_the_rounds_and_bytes(world, ranks, method):
     shapes = [(20_000,)] * 10
-    stats = world(ranks, last_stats, shapes, method=method, gradients=noise)
+    # Only in the first step are the ranks' choices independent, as the model takes Top-k's to be.
+    stats = world(ranks, last_stats, shapes, method=method, gradients=noise, steps=1)
     rounds = Job(entries(shapes), len(shapes), 0.01, ranks).sparse(method)
     assert {s.rounds for s in stats} == {len(rounds)}
     mean = sum(s.bytes_sent for s in stats) / ranks
