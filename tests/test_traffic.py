@@ -46,7 +46,8 @@ def test_rounds(world, ranks, method, rounds):
 def test_the_benchmarks_model_gives_the_rounds_and_bytes(world, ranks, method):
     shapes = [(20_000,)] * 10
     # Only in the first step are the ranks' choices independent, as the model takes Top-k's to be.
-    stats = world(ranks, last_stats, shapes, method=method, gradients=noise, steps=1)
+    steps = 1 if method == "topk" else 2
+    stats = world(ranks, last_stats, shapes, method=method, gradients=noise, steps=steps)
     rounds = Job(entries(shapes), len(shapes), 0.01, ranks).sparse(method)
     assert {s.rounds for s in stats} == {len(rounds)}
     mean = sum(s.bytes_sent for s in stats) / ranks
