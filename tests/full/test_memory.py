@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -49,7 +50,7 @@ def allocated():
 def train(ddp, optimizer, steps, shape):
     for step in steps:
         optimizer.zero_grad()
-        loss_of(ddp, batch(torch.distributed.get_rank(), step, shape)).backward()
+        loss_of(ddp, batch(dist.get_rank(), step, shape)).backward()
         optimizer.step()
 
 
@@ -91,9 +92,13 @@ def growth(group, method):
     ddp = DistributedDataParallel(mlp(), process_group=group, find_unused_parameters=True)
     optimizer = torch.optim.SGD(ddp.parameters(), 0.01, momentum=0.9)
     sparsegrad.register(ddp, optimizer, method=method, density=0.05)
-    train(ddp, optimizer, range(600), (8, 12))  # until PyTorch's log of collectives is full
+    train(ddp, optimizer, range(100), (8, 12))
+    for _ in range(20):  # until PyTorch's log of collectives is full
+        calls = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for _ in range(100)]
+        while calls:
+            calls.pop().wait()
     before = allocated()
-    train(ddp, optimizer, range(600, 2600), (8, 12))
+    train(ddp, optimizer, range(100, 2100), (8, 12))
     return allocated() - before
 
 
