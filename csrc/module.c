@@ -432,12 +432,14 @@ FUNCTION(decode) {
 FUNCTION(plan_deft) {
     sg_tensor sizes, norms, owners, table = {0}, scratch = {0};
     long long k;
-    if (!PyArg_ParseTuple(args, "O&O&O&L|O&O&", as_int64, &sizes, as_float32, &norms, as_int64,
-                          &owners, &k, as_table, &table, as_int64, &scratch)) {
+    int squared;
+    if (!PyArg_ParseTuple(args, "O&O&O&Lp|O&O&", as_int64, &sizes, as_float32, &norms, as_int64,
+                          &owners, &k, &squared, as_table, &table, as_int64, &scratch)) {
         return NULL;
     }
     if (norms.length != sizes.length) return fail("expected one norm for each layer");
-    sg_deft_input input = {sizes.data, norms.data, sizes.length, owners.data, owners.length, k};
+    sg_deft_input input = {sizes.data,    norms.data, sizes.length, owners.data,
+                           owners.length, k,          squared};
     int64_t count, words;
     sg_error error = sg_deft_sizes(&input, &count, &words);
     if (error) return fail(error);

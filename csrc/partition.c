@@ -62,42 +62,44 @@ static int64_t parts_of_layer(int64_t size, int64_t entries, int64_t bins) {
 }
 
 // The two-stage partition. Norms are agreed by layer, so its parts share a layer's norm evenly.
+// A segment's weight is its norm, or the square of that.
 static int64_t cut_layers(const sg_deft_input *input, int64_t entries, sg_segment *segments,
-                          double *norms) {
+                          double *weights) {
     int64_t count = 0, start = 0;
     for (int64_t layer = 0; layer < input->layers; layer++) {
         int64_t size = input->sizes[layer], parts = parts_of_layer(size, entries, input->bins);
         split_evenly((sg_segment){start, size, 0, 0}, parts, segments + count);
         for (int64_t part = 0; part < parts; part++) {
-            norms[count++] = input->norms[layer] / sqrt((double)parts);
+            double norm = input->norms[layer] / sqrt((double)parts);
+            weights[count++] = input->squared ? norm * norm : norm;
         }
         start += size;
     }
     return count;
 }
 
-// One position for each segment, and the rest in proportion to the norms. The segments likeliest
+// One position for each segment, and the rest in proportion to the weights. The segments likeliest
 // to fill up go first, so that what they cannot take is shared among all the others.
 static void share_quotas(sg_segment *segments, int64_t count, int64_t entries, int64_t k,
-                         const double *norms, scored *order, double *norms_left) {
+                         const double *weights, scored *order, double *weights_left) {
     for (int64_t i = 0; i < count; i++) {
         double room = k < count ? 1 : (double)segments[i].length;
-        order[i] = (scored){norms[i] / room, i};
+        order[i] = (scored){weights[i] / room, i};
     }
     sort_falling(order, count);
-    if (k < count) {  // too few for one each: the largest norms get them
+    if (k < count) {  // too few for one each: the largest weights get them
         for (int64_t i = 0; i < k; i++) segments[order[i].index].quota = 1;
         return;
     }
     double sum = 0;  // from the small end, as subtracting from the total would cancel
-    for (int64_t i = count; i-- > 0;) norms_left[i] = sum += norms[order[i].index];
+    for (int64_t i = count; i-- > 0;) weights_left[i] = sum += weights[order[i].index];
 
     int64_t left = k - count, room_left = entries - count;
     for (int64_t i = 0; i < count; i++) {
         sg_segment *segment = &segments[order[i].index];
         int64_t room = segment->length - 1;
-        double share = norms_left[i] > 0 ? norms[order[i].index] / norms_left[i]
-                                         : (double)room / (double)sg_max(1, room_left);
+        double share = weights_left[i] > 0 ? weights[order[i].index] / weights_left[i]
+                                           : (double)room / (double)sg_max(1, room_left);
         room_left -= room;
         int64_t extra = sg_max(llround(share * (double)left), left - room_left);
         extra = sg_min(extra, sg_min(room, left));
@@ -176,10 +178,10 @@ int64_t sg_plan_deft(const sg_deft_input *input, sg_segment *segments, void *scr
     int64_t entries = checked_sum(input->sizes, input->layers);
     int64_t most = most_segments(input, entries);
     scored *order = scratch, *bins = order + most;
-    double *norms = (double *)(bins + input->bins), *norms_left = norms + most;
+    double *weights = (double *)(bins + input->bins), *weights_left = weights + most;
 
-    int64_t count = cut_layers(input, entries, segments, norms);
-    share_quotas(segments, count, entries, input->k, norms, order, norms_left);
+    int64_t count = cut_layers(input, entries, segments, weights);
+    share_quotas(segments, count, entries, input->k, weights, order, weights_left);
     count = cut_heavy_segments(segments, count, input->k, input->bins);
     pack_bins(input, entries, segments, count, order, bins);
     return count;

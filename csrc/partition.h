@@ -12,6 +12,7 @@ typedef struct {
     const int64_t *owners;  // the rank that takes each bin
     int64_t bins;
     int64_t k;
+    bool squared;  // quotas follow the squares of the norms
 } sg_deft_input;
 
 // Checks the input. Gives the most segments that the plan can have, and the scratch words it needs.

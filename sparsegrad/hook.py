@@ -42,9 +42,8 @@ class HookState:
     ) -> None:
         density = checks.fraction("density", density)
         passed = optim.parameters_of(optimizer)
-        settings = Settings(
-            methods.resolve(method), warmup_steps, local_clip, wire_dtype, bool(passed)
-        )
+        method = methods.resolve(method, for_sgd=optim.is_all_sgd(optimizer))
+        settings = Settings(method, warmup_steps, local_clip, wire_dtype, bool(passed))
         ddp = supported(ddp)
         settings.method.check(ddp.process_group.size())
 

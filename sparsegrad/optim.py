@@ -26,18 +26,28 @@ from sparsegrad.waits import Late, Waits
 Group = dict[str, Any]
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
+def _groups_of(optimizer: Any) -> list[Group]:
     """For one optimizer, a list or None. Wrappers need not be subclasses of Optimizer."""
     if optimizer is None:
         return []
     if isinstance(optimizer, list | tuple):
-        return [parameter for one in optimizer for parameter in parameters_of(one)]
+        return [group for one in optimizer for group in _groups_of(one)]
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(
             "optimizer must be a torch.optim.Optimizer, a list of them or None, "
             f"got {type(optimizer).__name__}"
         )
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(optimizer.param_groups)
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in _groups_of(optimizer) for parameter in group["params"]]
+
+
+def is_all_sgd(optimizer: Any) -> bool:
+    """Told by a setting that only SGD has, because wrappers hide the class and show the groups."""
+    groups = _groups_of(optimizer)
+    return bool(groups) and all("dampening" in group for group in groups)
 
 
 class Follower:

@@ -2,20 +2,24 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.optim import SGD, Adam, RMSprop
 
+import sparsegrad
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment
 from support.promises import SHAPES, entries, noise, trace
-from support.ranks import ProcessRank
+from support.ranks import ProcessRank, Weights, wrap
 
 
-def make_plan(sizes, norms, k, owners):
-    table = plan.deft(torch.tensor(sizes), torch.tensor(norms, dtype=torch.float32), k, owners)
+def make_plan(sizes, norms, k, owners, squared=False):
+    sizes, norms = torch.tensor(sizes), torch.tensor(norms, dtype=torch.float32)
+    table = plan.deft(sizes, norms, k, owners, squared)
     return list(map(Segment._make, table.tolist()))
 
 
@@ -25,11 +29,11 @@ layers = st.lists(
 )
 
 
-@given(layers, st.integers(1, 70), st.data())
-def test_segments_tile_the_model_and_quotas_sum_to_k(layers, ranks, data):
+@given(layers, st.integers(1, 70), st.booleans(), st.data())
+def test_segments_tile_the_model_and_quotas_sum_to_k(layers, ranks, squared, data):
     sizes, norms = zip(*layers, strict=True)
     k = data.draw(st.integers(0, sum(sizes)) | st.integers(0, min(100, sum(sizes))))
-    segments = make_plan(sizes, norms, k, range(ranks))
+    segments = make_plan(sizes, norms, k, range(ranks), squared)
 
     edges = list(itertools.accumulate((s.length for s in segments), initial=0))
     assert [s.start for s in segments] == edges[:-1]
@@ -45,6 +49,13 @@ def test_segments_tile_the_model_and_quotas_sum_to_k(layers, ranks, data):
 def test_quotas_follow_the_norms_and_a_full_layer_passes_its_surplus_on():
     segments = make_plan([1000, 1000, 5, 1000], [1, 3, 2, 0], 408, [0])
     assert [s.quota for s in segments] == [101, 301, 5, 1]
+
+
+@pytest.mark.parametrize("scale", [2.0**-100, 1, 2.0**100])
+def test_squared_quotas_are_the_same_for_a_layer_that_is_cut(scale):
+    norms = [scale, 2 * scale, 4 * scale]
+    segments = make_plan([1000, 1000, 6000], norms, 214, [0, 1], squared=True)
+    assert [s.quota for s in segments] == [11, 41, 81, 81]
 
 
 def test_with_too_few_to_go_round_the_largest_norms_win():
@@ -91,6 +102,33 @@ def test_larger_norms_get_more_positions_across_buckets(pool, ranks):
     assert buckets == [1, 6, 6, 6]  # DDP has regrouped, to a bucket for each layer
     for by_layer in counts:
         assert (by_layer[SCALES.argsort()].diff() > 0).all()
+
+
+def quotas_under(group, method, optimizers):
+    ddp = wrap(Weights([(1000,)] * 2), group)
+    made = [kind([p], lr=0.1) for kind, p in zip(optimizers, ddp.parameters(), strict=False)]
+    sparsegrad.register(ddp, made or None, method=method, density=0.011)
+    ddp(torch.tensor([1.0, 3.0]).repeat_interleave(1000)).backward()
+    return [int(p.grad.count_nonzero()) for p in ddp.parameters()]
+
+
+def wrapped_sgd(parameters, lr):
+    return SimpleNamespace(param_groups=SGD(parameters, lr).param_groups)
+
+
+@pytest.mark.parametrize(
+    ("method", "optimizers", "quotas"),
+    [
+        ("auto", [SGD, SGD], [3, 19]),
+        ("auto", [wrapped_sgd, SGD], [3, 19]),
+        ("auto", [SGD, Adam], [6, 16]),
+        ("auto", [RMSprop, RMSprop], [6, 16]),
+        ("auto", [], [6, 16]),
+        ("deft", [SGD, SGD], [6, 16]),
+    ],
+)
+def test_auto_squares_the_norms_only_under_sgd(pool, method, optimizers, quotas):
+    assert pool.run(2, quotas_under, method, optimizers) == [quotas] * 2
 
 
 def test_an_owner_takes_its_own_largest_and_all_ranks_values_are_averaged(pool):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sparsegrad import DEFT, CLTk, ExDyna, SparDL, Threshold, TopK, ops
+from sparsegrad.methods.deft import SquaredDEFT
 from support import threads
 from support.promises import (
     SHAPES,
@@ -21,7 +22,7 @@ from support.promises import (
 from support.ranks import Weights, flat, make_rank, wrap
 
 WORLD_SIZES = [1, 2, 3, 4, 5, 6, 7, 14, 16, 64]  # threads from 7 up
-PLAIN_METHODS = [DEFT(), ExDyna(), TopK(), CLTk(), Threshold(2.5)]
+PLAIN_METHODS = [DEFT(), SquaredDEFT(), ExDyna(), TopK(), CLTk(), Threshold(2.5)]
 EVERY_METHOD = [*PLAIN_METHODS, SparDL(), SparDL(2), SparDL(2, "bruck")]
 
 

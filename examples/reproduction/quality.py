@@ -41,8 +41,11 @@ WORKLOADS = {
 AGAINST_PEERS = {name: load for name, load in WORKLOADS.items() if load.powersgd_density}
 THOUSANDTH = {name: w.seeds("auto", "--density 0.001") for name, w in list(WORKLOADS.items())[:3]}
 
-OTHER_METHODS = ("exdyna", "spardl")
-BY_METHOD = {name: load for name, load in WORKLOADS.items() if load not in (LOCAL_CLIP, NCF)}
+BY_METHOD = {  # without SGD, "auto" is DEFT itself
+    name: (load, ("auto", "deft" if load in (RESNET, LSTM) else "auto", "exdyna", "spardl"))
+    for name, load in WORKLOADS.items()
+    if load not in (LOCAL_CLIP, NCF)
+}
 
 SCALED = {
     "NCF on 8 ranks": [NCF.run(m, "--batch-size 256", ranks=8) for m in ("dense", "auto")],
@@ -94,7 +97,7 @@ EXPERIMENTS = [
     *(run for runs in THOUSANDTH.values() for run in runs),
     *(run for load in AGAINST_PEERS.values() for run in _peers(load) if run),
     *(run for load in WORKLOADS.values() for run in _plain(load)),
-    *(run for load in BY_METHOD.values() for m in OTHER_METHODS for run in load.seeds(m)),
+    *(run for load, methods in BY_METHOD.values() for m in methods for run in load.seeds(m)),
     *(run for runs in SCALED.values() for run in runs),
     *(_on_link(load, method) for load in AGAINST_PEERS.values() for method in TIMED),
 ]
@@ -130,13 +133,10 @@ def _against_dense(results: Results) -> str:
 
 def _by_method(results: Results) -> str:
     rows = [
-        [
-            name,
-            *(_gap(results, load.seeds(m), load.seeds("dense")) for m in ("auto", *OTHER_METHODS)),
-        ]
-        for name, load in BY_METHOD.items()
+        [name, *(_gap(results, load.seeds(m), load.seeds("dense")) for m in methods)]
+        for name, (load, methods) in BY_METHOD.items()
     ]
-    return table(["Gap to dense at 0.01", "DEFT", "ExDyna", "SparDL"], rows)
+    return table(["Gap to dense at 0.01", "Default", "DEFT", "ExDyna", "SparDL"], rows)
 
 
 def _under_strain(results: Results) -> str:

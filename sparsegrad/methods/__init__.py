@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from sparsegrad.methods.base import Method
 from sparsegrad.methods.cltk import CLTk
-from sparsegrad.methods.deft import DEFT
+from sparsegrad.methods.deft import DEFT, SquaredDEFT
 from sparsegrad.methods.exdyna import ExDyna
 from sparsegrad.methods.spardl import SparDL
 from sparsegrad.methods.threshold import Threshold
@@ -23,7 +23,7 @@ BY_NAME: dict[str, Callable[[], Method]] = {
 }
 
 
-def resolve(method: str | Method) -> Method:
+def resolve(method: str | Method, for_sgd: bool = False) -> Method:
     if isinstance(method, Method):
         return method
     choices = f"one of {', '.join(map(repr, BY_NAME))}, or an instance of sparsegrad.Method"
@@ -31,4 +31,4 @@ def resolve(method: str | Method) -> Method:
         raise TypeError(f"method must be {choices}, got {method!r}")
     if method not in BY_NAME:
         raise ValueError(f"unknown method {method!r}: use {choices}")
-    return BY_NAME[method]()
+    return SquaredDEFT() if method == "auto" and for_sgd else BY_NAME[method]()

@@ -33,9 +33,11 @@ def pool_norms(norms: Tensor, divisor: int) -> Tensor:
     return pooled
 
 
-def deft(sizes: Tensor, norms: Tensor, k: int, owners: Sequence[int]) -> Tensor:
+def deft(
+    sizes: Tensor, norms: Tensor, k: int, owners: Sequence[int], squared: bool = False
+) -> Tensor:
     """DEFT's table of segments for layers of these sizes and norms, with a bin for each owner."""
-    problem = raw(sizes), raw(norms), raw(torch.tensor(owners, device="cpu")), k
+    problem = raw(sizes), raw(norms), raw(torch.tensor(owners, device="cpu")), k, squared
     most, scratch_words = _core.plan_deft(*problem)
     segments = empty(most, 4)
     count, _ = _core.plan_deft(*problem, raw(segments), raw(empty(scratch_words)))
