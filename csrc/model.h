@@ -31,7 +31,7 @@ typedef struct {
 #define SG_MAX_LENGTH ((int64_t)1 << 48)
 
 // Scattered positions nearly all miss the cache, so loops ask for each this many turns early.
-#define SG_LOOKAHEAD 32
+#define SG_LOOKAHEAD 96
 
 SG_INLINE bool sg_segment_fits(const sg_segment *segment, int64_t length) {
     return segment->start >= 0 && segment->start <= length && segment->quota >= 0 &&

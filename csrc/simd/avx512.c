@@ -7,6 +7,7 @@
 #define SG_KERNELS sg_kernels_avx512
 #define SG_ISA_NAME "avx512"
 #define SG_TARGET __attribute__((target("avx512f,bmi,popcnt")))
+#define SG_BYTES_AHEAD 3072
 
 static bool supported(void) {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("bmi");

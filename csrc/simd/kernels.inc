@@ -2,6 +2,7 @@
 //
 //   SG_KERNELS, SG_ISA_NAME   the table to define, and its name
 //   SG_TARGET                 the attribute that switches the instruction set on
+//   SG_BYTES_AHEAD            optionally, how far ahead to prefetch
 //   supported()               whether this CPU has it
 //   vec                       16 float32 lanes
 //   vec_load(from, dtype)     unaligned, widened to float32
@@ -15,8 +16,15 @@
      : (dtype) == SG_BFLOAT16 ? kernel(SG_BFLOAT16, __VA_ARGS__) \
                               : kernel(SG_FLOAT16, __VA_ARGS__))
 
-// One run of addresses does not fill a core's memory bandwidth, so we read several side by side.
+// Left alone, one run of addresses does not fill a core's memory bandwidth. Reading several side by
+// side suits Zen 3, and asking for one run early suits Zen 5.
+#ifdef SG_BYTES_AHEAD
+#define STREAMS 1
+#define READ_AHEAD(address) __builtin_prefetch((const char *)(address) + SG_BYTES_AHEAD)
+#else
 #define STREAMS 4
+#define READ_AHEAD(address)
+#endif
 
 // Calls `visit` with the index of each vector among `length` entries, and its number of lanes.
 #define FOR_VECTORS(length, visit, ...)                                                 \
@@ -32,6 +40,7 @@
 
 // A slice's last vector may be short. Padded with zeros, it goes through the same code.
 SG_INLINE SG_TARGET vec load_lanes(const void *values, sg_dtype dtype, int64_t at, int64_t lanes) {
+    READ_AHEAD(sg_at(values, dtype, at));
     if (lanes == SG_LANES) return vec_load(sg_at(values, dtype, at), dtype);
     union {
         float singles[SG_LANES];
