@@ -1,15 +1,15 @@
 """Moving bytes between ranks, and counting them. A step calls torch.distributed only here."""
 
+import functools
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, Work
 
 from sparsegrad import gloo, routes
 from sparsegrad.ops.interface import upload
@@ -137,30 +137,34 @@ class GroupExchange(Exchange):
         return store.get(f"verdict/{call}") == b"True"
 
     def _transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
-        rank = self.rank
-        links = [(peer, rank) for peer in self._in_turn(receives)]
-        links += [(rank, peer) for peer in self._in_turn(sends)]
-        # Gloo holds a message back until its receiver has asked for it. Its own all-to-all asks
-        # after sending, so the request queues behind the data, and the two directions take turns.
-        # NCCL may run a batch one by one, which only an order common to all ranks can survive.
-        transfers = [
-            self._operation(dist.isend, sends[receiver], receiver)
-            if sender == rank
-            else self._operation(dist.irecv, receives[sender], sender)
-            for sender, receiver in (links if self._is_gloo else sorted(links))
-        ]
-        with gloo.not_preempting(self._socket_threads):
-            posted = dist.batch_isend_irecv(transfers) if transfers else []
-        for work in posted:
+        post = self._post_singly if self._is_gloo else self._post_as_batch
+        for work in post(self._in_turn(sends), self._in_turn(receives)):
             work.wait()
 
-    def _in_turn(self, messages: Mapping[int, Tensor]) -> list[int]:
-        """The peers whose message is not empty, from the next rank on, so none gets all at once."""
-        peers = (peer for peer, message in messages.items() if message.numel())
-        return sorted(peers, key=lambda peer: (peer - self.rank) % self.ranks)
+    def _in_turn(self, messages: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """Those that are not empty, as bytes, from the next rank on, so none gets all at once."""
+        peers = sorted(messages, key=lambda peer: (peer - self.rank) % self.ranks)
+        return {peer: messages[peer].view(torch.uint8) for peer in peers if messages[peer].numel()}
 
-    def _operation(self, action: Callable[..., Any], message: Tensor, peer: int) -> dist.P2POp:
-        return dist.P2POp(action, message.view(torch.uint8), None, self._group, TAG, peer)
+    def _post_singly(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> list[Work]:
+        """Gloo holds a message back until its receiver has asked for it. Its own all-to-all asks
+        after sending, so the request queues behind the data, and the two directions take turns.
+        """
+        with gloo.not_preempting(self._socket_threads):
+            asked = [self._group.recv([room], peer, TAG) for peer, room in receives.items()]
+            return asked + [self._group.send([data], peer, TAG) for peer, data in sends.items()]
+
+    def _post_as_batch(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> list[Work]:
+        """NCCL may run a batch one by one, which only an order common to all ranks can survive."""
+        operation = functools.partial(dist.P2POp, group=self._group, tag=TAG)
+        links = sorted([(self.rank, to) for to in sends] + [(by, self.rank) for by in receives])
+        batch = [
+            operation(dist.isend, sends[receiver], group_peer=receiver)
+            if sender == self.rank
+            else operation(dist.irecv, receives[sender], group_peer=sender)
+            for sender, receiver in links
+        ]
+        return dist.batch_isend_irecv(batch) if batch else []
 
     def _all_reduce(self, tensors: Sequence[Tensor]) -> None:
         for work in [dist.all_reduce(t, group=self._group, async_op=True) for t in tensors]:
