@@ -64,15 +64,12 @@ class Averager:
             self.memory = {}
 
         pooled = agreement.norms.tolist()
-        used = (
-            [True] * len(pooled)
-            if gradients.used is None
-            else (~agreement.norms.signbit()).tolist()
-        )
+        mask = None if gradients.used is None else ~agreement.norms.signbit()
+        used = [True] * len(pooled) if mask is None else mask.tolist()
         finite = max(pooled) < math.inf
         result = delivered = None
         if finite:
-            step = self._begin_step(gradients, factor, agreement)
+            step = self._begin_step(layout, mask, factor, agreement)
             result = self._deliver(step, gradients, factor, agreement.leader.loss_scale)
             if result is not None and self.settings.has_optimizer:
                 delivered = step._layout.in_residual(result.positions)
@@ -141,12 +138,13 @@ class Averager:
         )
         return result
 
-    def _begin_step(self, gradients: Gradients, factor: float, agreement: Agreement) -> Step:
-        layout = gradients.layout
+    def _begin_step(
+        self, layout: Layout, used: Tensor | None, factor: float, agreement: Agreement
+    ) -> Step:
         norms = agreement.norms[: layout.sizes.numel()]
         k = max(1, round(self.density * layout.entries))
-        if gradients.used is not None:
-            used = ~norms.signbit()
+        if used is not None:
+            used = used[: len(norms)]
             layout, norms = layout.subset(used), norms[used]
         turn = self.steps % len(agreement.active)
         return Step(

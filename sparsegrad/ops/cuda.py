@@ -5,6 +5,7 @@ messages, which the kernels skip, raise at the next `measure`.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -78,6 +79,7 @@ class _Pieces:
         columns = starts, lengths, _sums_before(_tiles(lengths)), quotas, _sums_before(quotas)
         return *self._pieces, upload(torch.stack(columns, 1), self._device), len(starts)
 
+    @cached_property
     def _every_piece(self) -> tuple[int, tuple[Any, ...]]:
         """The number of tiles and the job, with a run for each piece."""
         lengths = self._lengths
@@ -117,7 +119,7 @@ class _Pieces:
         return positions
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:
-        (tiles, job), counts = self._every_piece(), self._new(len(thresholds)).zero_()
+        (tiles, job), counts = self._every_piece, self._new(len(thresholds)).zero_()
         floors = upload(_exactly(torch.float32, thresholds), self._device)
         self._program.launch("count_reaching", tiles, *job, floors, len(floors), counts)
         return counts.cpu()
@@ -137,23 +139,15 @@ class Model(_Pieces):
         rows = []
         for length, offset, index, at in places.tolist():
             bucket = buckets[index]
-            if (
-                min(
-                    length,
-                    offset,
-                    at,
-                    residual.numel() - offset - length,
-                    bucket.numel() - at - length,
-                )
-                < 0
-            ):
+            room = min(residual.numel() - offset, bucket.numel() - at)
+            if offset < 0 or at < 0 or not 0 <= length <= room:
                 raise ValueError("a piece lies outside its buffer")
             addresses = residual.data_ptr() + 4 * offset, bucket.data_ptr() + bucket.itemsize * at
             rows.append((length, *addresses, _dtype_code(bucket)))
         super().__init__(rows, residual.device)
 
     def measure(self) -> Tensor:
-        (tiles, job), fault = self._every_piece(), self._program.fault
+        (tiles, job), fault = self._every_piece, self._program.fault
         sums = self._new(tiles, 3, dtype=torch.float64)
         moments = self._new(3 * len(self._lengths), dtype=torch.float64)
         self._program.launch("measure_tiles", tiles, *job, sums)
@@ -168,7 +162,7 @@ class Model(_Pieces):
         self.select(as_table([]), 0, factor)
 
     def release(self, scale: float) -> None:
-        tiles, job = self._every_piece()
+        tiles, job = self._every_piece
         self._program.launch("release", tiles, *job, float(scale))
 
     def _move(self, what: int, positions: Tensor, values: Tensor, scale: float = 1) -> Tensor:
@@ -276,7 +270,7 @@ def encode(segments: Tensor, owner: int, positions: Tensor, size: int) -> Tensor
 
 
 def decode(segments: Tensor, ranks: int, messages: Tensor) -> Tensor:
-    size = sum(plan.coded_sizes(segments, ranks))
+    size = sum(plan.coded_sizes(segments, ranks))  # which also checks the owners
     if len(_exactly(torch.uint8, messages)) != size:
         raise ValueError("damaged message: it has the wrong length")
     table, count, _ = _located(segments, messages.device)
