@@ -6,6 +6,7 @@ too. An optimizer's settings are only ever read.
 
 import functools
 import inspect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -116,17 +117,23 @@ class Follower:
 
 
 def _layers_of_masters(masters: Sequence[Tensor], own: Sequence[Tensor]) -> dict[int, int]:
-    """Pairs a master with the layer that has its shape and first values, if just one has."""
+    """Pairs each master with the layer that has its shape and first values.
+
+    Equal ones, such as fresh biases, pair in order: a resumed run will tell them apart by value.
+    """
 
     def mark(tensor: Tensor, dtype: torch.dtype) -> tuple[object, ...]:
         return dtype, tensor.shape, *tensor.detach().flatten()[:32].to(dtype).tolist()
 
-    layers = defaultdict(list)
+    layers, claims = defaultdict(list), defaultdict(list)
     for index, layer in enumerate(own if masters else ()):
         layers[mark(layer, layer.dtype)].append(index)
     dtypes = {layer.dtype for layer in own}
-    matches = {id(m): [i for dtype in dtypes for i in layers[mark(m, dtype)]] for m in masters}
-    return {master: found[0] for master, found in matches.items() if len(found) == 1}
+    for master in masters:
+        alike = sorted(index for dtype in dtypes for index in layers[mark(master, dtype)])
+        claims[tuple(alike)].append(id(master))
+    even = (zip(ids, alike, strict=True) for alike, ids in claims.items() if len(ids) == len(alike))
+    return dict(itertools.chain.from_iterable(even))
 
 
 def _rules(

@@ -1,5 +1,7 @@
 """Catching up: what SGD and Adam really do, and that their settings are untouched."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -287,6 +289,39 @@ def a_compiled_step(group):
 )
 def test_in_a_script_with(pool, script):
     assert pool.run(2, script) == [None, None]  # the ranks assert
+
+
+def masters_with_and_without_a_restart(group):
+    def start(weights=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Tanh(), nn.LayerNorm(16))
+        model.load_state_dict(weights or model.state_dict())
+        ddp, masters = wrap(model, group), [p.detach().clone() for p in model.parameters()]
+        optimizer = SGD(masters, lr=0.1, momentum=0.9)
+        return ddp, masters, optimizer, sparsegrad.register(ddp, optimizer, density=0.1)
+
+    def train(ddp, masters, optimizer, _state):
+        torch.manual_seed(1)
+        for _ in range(20):
+            ddp.zero_grad()
+            (ddp(torch.randn(4, 16)) - torch.randn(4, 16)).square().mean().backward()
+            for master, parameter in zip(masters, ddp.parameters(), strict=True):
+                master.grad = parameter.grad.clone()
+            optimizer.step()
+            for master, parameter in zip(masters, ddp.parameters(), strict=True):
+                parameter.data.copy_(master)
+        return flat(masters)
+
+    first = start()
+    train(*first)
+    second = start(first[0].module.state_dict())
+    for old, new in zip(first[2:], second[2:], strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    return train(*first), train(*second)
+
+
+def test_master_copies_that_began_equal_resume_bit_for_bit(pool):
+    assert torch.equal(*pool.run(1, masters_with_and_without_a_restart)[0])
 
 
 def clamped_by_a_step_hook(group):
