@@ -18,13 +18,14 @@ import torch.distributed as dist
 
 import workloads
 from common import interleaved, milliseconds, print_header, print_once, print_row
-from contenders import FLOOR, PEERS, Contender, on_backend, on_own_core, one_pass
+from contenders import AUTO_UNDER_SGD, FLOOR, PEERS, Contender, on_backend, on_own_core, one_pass
 from sparsegrad import ops
 from workloads import GivenGradients, Source, entries_of, shapes_of
 
 WARM_UP = 5  # past DDP's regrouping, and until residuals have built up
 PAPERS = {"deft": "DEFT", "exdyna": "ExDyna", "spardl": "SparDL"}
 BASELINES = {"topk": "Top-k", "cltk": "CLT-k", "threshold": "Hard threshold"}
+OURS = {AUTO_UNDER_SGD: "Default under SGD", **PAPERS, **BASELINES}
 
 
 class Hook(NamedTuple):
@@ -33,7 +34,7 @@ class Hook(NamedTuple):
     kernels: str = ""  # an instruction set or "PyTorch", if not the usual
 
     def __str__(self) -> str:
-        name = PEERS.get(self.method) or f"{(PAPERS | BASELINES)[self.method]} {self.density}"
+        name = PEERS.get(self.method) or f"{OURS[self.method]} {self.density}"
         return f"{name}, {self.kernels}" if self.kernels else name
 
 
@@ -67,7 +68,7 @@ USUAL = [DENSE, POWERSGD, *(Hook(m, density) for m in PAPERS for density in (0.0
 TABLES = {
     "methods": Table(
         [[Load()]],
-        [*map(Hook, PEERS), *(Hook(m, d) for m in PAPERS | BASELINES for d in (0.1, 0.01, 0.001))],
+        [*map(Hook, PEERS), *(Hook(m, d) for m in OURS for d in (0.1, 0.01, 0.001))],
     ),
     "kernels": Table(
         [[Load()]],

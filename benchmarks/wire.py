@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from common import print_header, print_row
-from contenders import Contender
+from contenders import AUTO_UNDER_SGD, Contender
 from network import INTERFACE, is_rank, launch
 from workloads import GivenGradients, Source, heavy_tailed, shapes_of
 
+METHODS = [AUTO_UNDER_SGD, "deft", "exdyna", "cltk", "spardl"]
 WARM_UP, STEPS = 3, 8
 
 
@@ -56,7 +57,7 @@ def run_rank(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--method", nargs="+", default=["deft", "exdyna", "cltk", "spardl"])
+    parser.add_argument("--method", nargs="+", default=METHODS)
     parser.add_argument("--density", type=float, default=0.01)
     arguments = parser.parse_args()
     if is_rank():

@@ -77,9 +77,9 @@ def main() -> None:
     dist.init_process_group("gloo")
     dense, sparse = run(False, arguments), run(True, arguments)
     if dist.get_rank() == 0:
-        print(f"\n{'':26}{'dense':>10}{f'DEFT {arguments.density}':>12}")
+        print(f"\n{'':26}{'dense':>10}{f'sparse {arguments.density}':>14}")
         for name in dense:
-            print(f"{name:26}{dense[name]:>10}{sparse[name]:>12}")
+            print(f"{name:26}{dense[name]:>10}{sparse[name]:>14}")
     dist.destroy_process_group()
 
 

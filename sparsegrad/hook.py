@@ -205,6 +205,7 @@ def register(
         optimizer: One or a list, so that late entries can catch up with SGD's or Adam's momentum.
             `None` gives the papers' plain recipe.
         method: "auto", "deft", "exdyna", "spardl", "topk", "cltk", "threshold" or a `Method`.
+            "auto" is DEFT, with quotas by the squared norms if every optimizer is an SGD.
         density: The share of the model's entries to send in a step, in (0, 1].
         warmup_steps: How many steps to average densely first.
         local_clip: A cap on the norm of each rank's own gradient, before it enters the residual.

@@ -74,10 +74,6 @@ def _strained(load: Workload, density: float) -> list[list[Experiment]]:
     return [load.seeds("dense"), *sparse]
 
 
-def _plain(load: Workload) -> list[Experiment]:
-    return [] if load.task == LSTM.task else [load.run("auto", "--plain")]
-
-
 def _peers(load: Workload) -> list[Experiment | None]:
     return [
         load.run("auto", f"--density {load.powersgd_density}"),
@@ -96,7 +92,7 @@ EXPERIMENTS = [
     *(run for case in STRAINED.values() for runs in _strained(*case) for run in runs),
     *(run for runs in THOUSANDTH.values() for run in runs),
     *(run for load in AGAINST_PEERS.values() for run in _peers(load) if run),
-    *(run for load in WORKLOADS.values() for run in _plain(load)),
+    *(load.run("auto", "--plain") for load in WORKLOADS.values()),
     *(run for load, methods in BY_METHOD.values() for m in methods for run in load.seeds(m)),
     *(run for runs in SCALED.values() for run in runs),
     *(_on_link(load, method) for load in AGAINST_PEERS.values() for method in TIMED),
@@ -125,7 +121,7 @@ def _against_dense(results: Results) -> str:
     rows = []
     for name, load in WORKLOADS.items():
         dense, auto, least = load.seeds("dense"), load.seeds("auto"), THOUSANDTH.get(name, [])
-        cells = (_mean(results, runs) for runs in (dense, _plain(load), auto))
+        cells = (_mean(results, runs) for runs in (dense, [load.run("auto", "--plain")], auto))
         gaps = _gap(results, auto, dense), _mean(results, least), _gap(results, least, dense)
         rows.append([name, *cells, *gaps])
     return table(["Workload", "Dense", "Plain, one seed", "0.01", "Gap", "0.001", "Gap"], rows)
