@@ -23,12 +23,19 @@ from sparsegrad.waits import Late
 # has wrecked runs that dense training survives, but batch norm absorbs a step that is too long.
 MOST_GAIN, MOST_GAIN_WITH_BATCH_NORM = 3, 10
 
+# A fresh model is the most fragile: with no warm-up, even a gain of 3 can do it lasting harm.
+STEPS_TO_FULL_GAIN = 200
+
 
 def safe_gain(model: nn.Module) -> float:
     """The higher limit is for a model with a batch norm for at least half of its weight tensors."""
     norms = sum(isinstance(module, _BatchNorm) for module in model.modules())
     weights = sum(parameter.dim() > 1 for parameter in model.parameters())
     return MOST_GAIN_WITH_BATCH_NORM if 2 * norms >= max(1, weights) else MOST_GAIN
+
+
+def eased_in(most_gain: float, steps: int) -> float:
+    return 1 + (most_gain - 1) * min(1, steps / STEPS_TO_FULL_GAIN)
 
 
 class Rule(NamedTuple):

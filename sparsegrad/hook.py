@@ -174,7 +174,8 @@ class HookState:
         if delivered is None:
             self._follower.waits.clear()
         else:
-            self._follower.note_delivery(delivered, self.density, gradients.joined)
+            steps = self._averager.steps
+            self._follower.note_delivery(delivered, self.density, steps, gradients.joined)
         if sparse and not gradients.joined:
             self._guard.note_sparse_step(compress(self._residual.index, used), scale)
 

@@ -19,7 +19,7 @@ from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it 
 from torch.optim import SGD, Adam, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from sparsegrad.catchup import CatchUp, Rule, Stepped, lies_like
+from sparsegrad.catchup import CatchUp, Rule, Stepped, eased_in, lies_like
 from sparsegrad.guards import LoopGuard
 from sparsegrad.residual import Residual
 from sparsegrad.waits import Late, Waits
@@ -57,7 +57,7 @@ class Follower:
     def __init__(
         self, residual: Residual, passed: Sequence[Tensor], guard: LoopGuard, most_gain: float
     ) -> None:
-        self._most_gain = most_gain
+        self._full_gain = self._most_gain = most_gain
         own = list(residual.layers.values())
         # An optimizer that was passed and has none of the model's own steps master copies of them.
         masters = passed if residual.index.keys().isdisjoint(map(id, passed)) else []
@@ -85,8 +85,9 @@ class Follower:
         self._late: Callable[[], Late] | None = None
         self._served: WeakSet[Optimizer] = WeakSet()
 
-    def note_delivery(self, positions: Tensor, density: float, joined: bool) -> None:
+    def note_delivery(self, positions: Tensor, density: float, steps: int, joined: bool) -> None:
         """It counts once an optimizer takes it: a script may run several backwards a step."""
+        self._most_gain = eased_in(self._full_gain, steps)
         self._late = functools.cache(functools.partial(self.waits.advance, positions, density))
         if joined and self.waits.in_use:  # the other ranks' optimizers will take it
             self._late()

@@ -21,13 +21,20 @@ USERS = {"lr": 0.1, "momentum": 0.9}
 ADAMS = {"lr": 0.01, "betas": (0.9, 0.8)}
 
 
+def register(ddp, optimizer, past=200, **options):
+    """As if resumed after `past` steps. By default SGD's gain has reached its limit."""
+    state = sparsegrad.register(ddp, optimizer, **options)
+    state.load_state_dict(state.state_dict() | {"steps": past})
+    return state
+
+
 def train(group, make_optimizer, steps=6, pass_optimizer=True, closure=False, norms=0, **options):
     """The final weights, and the gradients that led to them."""
     model = Weights(SHAPES)
     model.norms = nn.ModuleList(nn.BatchNorm1d(1, affine=False) for _ in range(norms))
     ddp = wrap(model, group)
     optimizer = make_optimizer(ddp.parameters(), group)
-    sparsegrad.register(ddp, optimizer if pass_optimizer else None, **options)
+    register(ddp, optimizer if pass_optimizer else None, **options)
     settings = [{**g, "params": None} for g in optimizer.param_groups]
     delivered = []
     for step in range(steps):
@@ -116,7 +123,7 @@ def test_adam_catches_up(pool, kind, how, extra):
 
 @pytest.mark.parametrize("method", ["exdyna", "spardl", "topk"])
 def test_it_follows_any_methods_positions_after_a_warm_up(pool, method):
-    for result in pool.run(3, train, Make(**USERS), method=method, warmup_steps=2):
+    for result in pool.run(3, train, Make(**USERS), method=method, warmup_steps=202):
         assert_caught_up(*result, **USERS)
 
 
@@ -126,6 +133,14 @@ def test_sgds_gain_has_a_limit_that_batch_norm_raises(pool, norms, most_gain):
     result = pool.run(2, train, Make(**settings), steps=15, norms=norms)[0]
     assert_caught_up(*result, **settings, most_gain=most_gain)
     assert not torch.allclose(result[0], replay(result[1], **settings, most_gain=99), atol=1e-3)
+
+
+@pytest.mark.parametrize("past", [0, 100, 195])
+def test_sgds_gain_rises_to_its_limit_over_200_steps(pool, past):
+    settings = {"lr": 0.1, "momentum": 0.99}
+    result = pool.run(2, train, Make(**settings), steps=15, past=past)[0]
+    assert_caught_up(*result, **settings, past=past)
+    assert not torch.allclose(result[0], replay(result[1], **settings), atol=1e-3)
 
 
 def test_a_wait_counts_up_to_four_times_the_mean(pool):
@@ -139,7 +154,7 @@ def test_a_wait_counts_up_to_four_times_the_mean(pool):
     ("make", "options"),
     [
         (Make(**USERS), {"density": 1}),
-        (Make(AdamW), {"warmup_steps": 6}),
+        (Make(AdamW), {"warmup_steps": 206}),
         (Make(**USERS), {"pass_optimizer": False}),
         (Make(lr=0.1), {}),
         (Make(Adam, amsgrad=True), {}),
@@ -200,7 +215,7 @@ def groups_and_optimizers(group):
     a, b, c = ddp.parameters()
     sgd = SGD([{"params": [c]}, {"params": [a], "lr": 0.3, "momentum": 0.5}], **USERS)
     adam = Adam([b], **ADAMS)
-    sparsegrad.register(ddp, [sgd, adam], density=0.1)
+    register(ddp, [sgd, adam], density=0.1)
     recipes = {"lr": 0.3, "momentum": 0.5}, {"kind": Adam, **ADAMS}, USERS
     assert_each_caught_up([a, b, c], recipes, lambda step: ddp(step).backward(), sgd, adam)
 
@@ -208,7 +223,7 @@ def groups_and_optimizers(group):
 def an_unused_parameter(group):
     ddp = wrap(Layers(), group, find_unused_parameters=True)
     optimizer = SGD(ddp.parameters(), **USERS)
-    sparsegrad.register(ddp, optimizer, density=0.1, method="spardl")
+    register(ddp, optimizer, density=0.1, method="spardl")
     recipes = None, USERS, USERS
     assert_each_caught_up([*ddp.parameters()], recipes, lambda s: ddp(s, 0).backward(), optimizer)
 
@@ -216,7 +231,7 @@ def an_unused_parameter(group):
 def two_backwards_a_step(group):
     ddp = wrap(Layers(), group)
     optimizer = SGD(ddp.parameters(), **USERS)
-    sparsegrad.register(ddp, optimizer, density=0.1)
+    register(ddp, optimizer, density=0.1)
 
     def backward(step):
         ddp(step).backward()
@@ -229,7 +244,7 @@ def master_copies_in_another_order(group):
     ddp = wrap(Layers(torch.bfloat16), group)
     masters = [p.detach().float() for p in ddp.parameters()]
     optimizer = SGD(masters[::-1], **USERS)
-    sparsegrad.register(ddp, optimizer, density=0.1)
+    register(ddp, optimizer, density=0.1)
 
     def backward(step):
         ddp.zero_grad()
@@ -242,7 +257,7 @@ def master_copies_in_another_order(group):
 
 def a_later_optimizer_whose_buffers_are_replaced(group):
     ddp = wrap(Layers(), group)
-    sparsegrad.register(ddp, SGD(ddp.parameters()), density=0.1)
+    register(ddp, SGD(ddp.parameters()), density=0.1)
     optimizer = SGD(ddp.parameters(), **USERS)
 
     def backward(step):
@@ -256,21 +271,21 @@ def a_later_optimizer_whose_buffers_are_replaced(group):
 def registered_twice_and_wrapped_again(group):
     first = wrap(Layers(), group)
     optimizer = SGD(first.parameters(), **USERS)
-    _kept = sparsegrad.register(first, optimizer, density=0.1)
+    _kept = register(first, optimizer, density=0.1)
     first(0).backward()
     model = first.module
     del first
     ddp = wrap(model, group)
-    sparsegrad.register(ddp, optimizer, density=0.1)
+    register(ddp, optimizer, density=0.1)
     with pytest.raises(RuntimeError, match="only be called once"):
-        sparsegrad.register(ddp, optimizer)
+        register(ddp, optimizer)
     assert_each_caught_up([*ddp.parameters()], [USERS] * 3, lambda s: ddp(s).backward(), optimizer)
 
 
 def a_compiled_step(group):
     ddp = wrap(Layers(), group)
     optimizer = SGD(ddp.parameters(), **USERS)
-    sparsegrad.register(ddp, optimizer, density=0.1)
+    register(ddp, optimizer, density=0.1)
     optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
     assert_each_caught_up([*ddp.parameters()], [USERS] * 3, lambda s: ddp(s).backward(), optimizer)
 

@@ -88,12 +88,10 @@ def test_each_optimizer_step_gets_one_sparse_gradient(seen, framework):
 @pytest.mark.parametrize("scenario", ["trained", "scaled"])
 def test_momentum_catches_up(seen, framework, scenario):
     rank = seen(framework, scenario)[0]
-    expected, plain = (
-        replay(rank["applied"], start=rank["first_weights"], longest_wait=n, lr=0.01, momentum=0.9)
-        for n in (STEPS, 1)
-    )
+    run = {"start": rank["first_weights"], "past": 0, "lr": 0.01, "momentum": 0.9}
+    expected, plain = (replay(rank["applied"], longest_wait=n, **run) for n in (STEPS, 1))
     assert torch.allclose(rank["weights"], expected, atol=1e-6)
-    assert not torch.allclose(rank["weights"], plain, atol=1e-4)
+    assert rank["weights"].dist(plain) > 100 * rank["weights"].dist(expected)
 
 
 @in_each_framework

@@ -4,19 +4,22 @@ import torch
 from torch.optim import SGD
 
 
-def replay(gradients, kind=SGD, *, start=None, longest_wait=400, most_gain=3, **settings):
-    """The weights after these flat gradients, whose nonzero entries count as delivered."""
+def replay(gradients, kind=SGD, *, start=None, past=200, longest_wait=400, most_gain=3, **settings):
+    """The weights after these flat gradients, whose nonzero entries count as delivered.
+
+    `past` is the number of steps that the hook had taken before them.
+    """
     weights = torch.zeros_like(gradients[0]) if start is None else start.clone()
     optimizer = kind([weights], **settings)
     group, state = optimizer.param_groups[0], optimizer.state[weights]
     waited = torch.zeros_like(weights)
-    for gradient in gradients:
+    for number, gradient in enumerate(gradients, past + 1):
         weights.grad = gradient.clone()
         optimizer.step()
         missed = waited.clamp(max=longest_wait - 1).where(gradient != 0, 0)
         waited = (waited + 1).where(gradient == 0, 0)
         if missed.any() and kind is SGD:
-            _run_sgd_on(weights, state, group, missed, most_gain)
+            _run_sgd_on(weights, state, group, missed, 1 + (most_gain - 1) * min(1, number / 200))
         elif missed.any():
             _run_adam_on(weights, state, group, missed)
     return weights
