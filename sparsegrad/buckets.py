@@ -49,6 +49,9 @@ class Collector:
         self._used: set[int] | None = None  # indices into `parameters`
         if ddp.find_unused_parameters or ddp.static_graph:
             self._used = self._track_use(ddp)
+        self._used_by_ddp: Tensor | None = None
+        if ddp.find_unused_parameters:
+            self._used_by_ddp = ddp.reducer._get_local_used_map()
 
     def receive(self, bucket: GradBucket, average: Callable[[Gradients], None]) -> Future[Tensor]:
         if bucket.index() == 0:  # any others are from a backward that raised
@@ -64,7 +67,10 @@ class Collector:
         if self._missing == 0:  # `is_last` is never true in the first step of a static graph
             arrivals, self._arrivals = self._arrivals, []
             _wait_for_other_streams(arrivals)
-            average(self._gradients(arrivals))
+            gradients = self._gradients(arrivals)
+            average(gradients)
+            if gradients.joined:
+                self._report_no_use()
             for arrival in arrivals:
                 arrival.future.set_result(arrival.buffer)
         elif self._missing < 0 or bucket.is_last():
@@ -140,6 +146,15 @@ class Collector:
         flags[list(self._used)] = True
         self._used.clear()
         return flags
+
+    def _report_no_use(self) -> None:
+        """A joined rank adds its map of used parameters to the others' without ever filling it in.
+
+        What it holds, the last sum or uninitialized memory, can cancel a real use, and DDP then
+        drops that gradient. Only after our step are the others sure to be done with the last sum.
+        """
+        if self._used_by_ddp is not None:
+            self._used_by_ddp.zero_()
 
 
 def _wait_for_other_streams(arrivals: list[_Arrival]) -> None:
