@@ -12,13 +12,14 @@ static void catch_up_run(int64_t i, int64_t stop, void *job) {
     for (int64_t index = 0; i < stop; index++) {
         const sg_piece weights = late.weights->pieces[index], momenta = late.momenta->pieces[index];
         const sg_piece variances = late.variances ? late.variances->pieces[index] : momenta;
+        const float peak = late.variances ? 0 : late.peaks[index];
         for (; i < stop && late.positions[i] < weights.start + weights.length; i++) {
             if (late.rows[i] < 0) continue;
             int64_t ahead = late.positions[sg_min(i + SG_LOOKAHEAD / 2, stop - 1)] - weights.start;
             prefetch(&weights, ahead);
             prefetch(&momenta, ahead);
             prefetch(&variances, ahead);
-            sg_catch_up_entry(&weights, &momenta, late.variances ? &variances : NULL,
+            sg_catch_up_entry(&weights, &momenta, late.variances ? &variances : NULL, peak,
                               late.positions[i] - weights.start, late.table[late.rows[i]]);
         }
     }
@@ -43,6 +44,9 @@ sg_error sg_catch_up(const sg_late *late) {
     if (last_row >= late->table_rows) return "a row is not in the table";
     sg_error error = sg_check_positions(late->positions, late->count, 0, late->weights->length);
     if (error) return error;
+    for (int64_t i = 0; !late->variances && i < late->weights->piece_count; i++) {
+        late->peaks[i] = sg_peak(&late->weights->pieces[i]);
+    }
     sg_share_out(late->count, 2 * SG_COST_OF_A_MISS * late->count, catch_up_run, (void *)late);
     return NULL;
 }

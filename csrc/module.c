@@ -296,17 +296,22 @@ FUNCTION(sign_zeros) {
 }
 
 FUNCTION(catch_up) {
-    sg_tensor positions, rows, table;
+    sg_tensor positions, rows, table, peaks;
     sg_model weights, momenta, variances = {0};
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&|O&", as_int64, &positions, as_int32, &rows, as_float32,
-                          &table, as_model, &weights, as_model, &momenta, as_model, &variances)) {
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&|O&", as_int64, &positions, as_int32, &rows,
+                          as_float32, &table, as_float32, &peaks, as_model, &weights, as_model,
+                          &momenta, as_model, &variances)) {
         return NULL;
     }
     const int64_t columns = sizeof(sg_coefficients) / sizeof(float);
-    if (rows.length != positions.length || table.length % columns) return fail(WRONG_LENGTH);
+    if (rows.length != positions.length || table.length % columns ||
+        peaks.length != weights.piece_count) {
+        return fail(WRONG_LENGTH);
+    }
     sg_late late = {.weights = &weights,
                     .momenta = &momenta,
                     .variances = variances.pieces ? &variances : NULL,
+                    .peaks = peaks.data,
                     .positions = positions.data,
                     .rows = rows.data,
                     .count = rows.length,

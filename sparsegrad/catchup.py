@@ -6,49 +6,34 @@ the steps that it missed. An entry that is delivered in every step is left exact
 """
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 from sparsegrad import ops
 from sparsegrad.ops.interface import GRADIENT_DTYPES, Model, upload
 from sparsegrad.residual import Residual
 from sparsegrad.waits import Late
 
-# Under SGD, catching up multiplies an entry's first step by up to 1 / (1 - momentum). A gain of 5
-# has wrecked runs that dense training survives, but batch norm absorbs a step that is too long.
-MOST_GAIN, MOST_GAIN_WITH_BATCH_NORM = 3, 10
-
-# A fresh model is the most fragile: with no warm-up, even a gain of 3 can do it lasting harm.
-STEPS_TO_FULL_GAIN = 200
-
-
-def safe_gain(model: nn.Module) -> float:
-    """The higher limit is for a model with a batch norm for at least half of its weight tensors."""
-    norms = sum(isinstance(module, _BatchNorm) for module in model.modules())
-    weights = sum(parameter.dim() > 1 for parameter in model.parameters())
-    return MOST_GAIN_WITH_BATCH_NORM if 2 * norms >= max(1, weights) else MOST_GAIN
-
-
-def eased_in(most_gain: float, steps: int) -> float:
-    return 1 + (most_gain - 1) * min(1, steps / STEPS_TO_FULL_GAIN)
+# Many steps' gradient, with nothing in between to correct it, can throw a model much further than
+# dense training would. So SGD's momentum may carry a late entry only this far, as a share of the
+# largest weights in its layer. Adam needs no limit, as its variance bounds a step.
+REACH = 0.25
 
 
 class Rule(NamedTuple):
     """Each step does momentum *= decay and weight -= rate * momentum, apart from new gradients.
 
-    Adam also divides by sqrt(variance) + epsilon.
+    Nesterov's looks a step ahead. Adam also divides by sqrt(variance) + epsilon.
     """
 
     decay: float
     rate: float
     variance_decay: float = 0
     epsilon: float = 0
-    most_gain: float = math.inf  # Adam needs no limit, as its variance bounds a step
+    nesterov: bool = False
 
 
 class Stepped(NamedTuple):
@@ -67,18 +52,24 @@ def _powers(decay: float, most: int) -> Tensor:
 def _coefficients(rule: Rule, most_missed: int) -> Tensor:
     """A row for each number of missed steps, as `Ops.catch_up` takes it.
 
-    The momentum keeps `kept` of itself, and moves the weight by `travel` times itself. Adam's
-    variance is multiplied by `shrink`.
+    The momentum keeps `kept` of itself, and moves the weight by `travel` times itself. The step
+    just taken moved it by `rate` times what was new in it. SGD's is first clipped to `reach` times
+    the layer's largest weights, but keeps `least` of itself. Adam's variance is multiplied by
+    `shrink`.
     """
-    kept = _powers(rule.decay, most_missed)
-    if rule.decay:
-        kept = kept.clamp(min=(1 - rule.most_gain * (1 - rule.decay)) / rule.decay)
-    travel = rule.rate * rule.decay / (1 - rule.decay) * (1 - kept)
+    decay, kept = rule.decay, _powers(rule.decay, most_missed)
+    travel = rule.rate * decay * (decay if rule.nesterov else 1) / (1 - decay) * (1 - kept)
+    rate = rule.rate * (1 + decay * rule.nesterov)
+    reach = REACH * (1 - decay) / max(rule.rate, 1e-30)
+    # Weights that start at zero must grow: an entry always goes as far as with no momentum at all.
+    least = torch.full_like(kept, 1 - decay)
+    least[0] = 1  # it is not late
     # A sum of n noisy gradients stands for n steps that each had an n-th of its square.
     weights = _powers(rule.variance_decay, most_missed).cumsum(0)
     shrink = weights / torch.arange(1, most_missed + 2, device="cpu")
-    constants = (torch.full_like(kept, value) for value in (rule.rate, rule.epsilon))
-    return torch.stack([kept, travel, shrink, *constants], 1).float()
+    every = functools.partial(torch.full_like, kept)
+    columns = kept, travel, every(rate), every(reach), least, shrink, every(rule.epsilon)
+    return torch.stack(columns, 1).float()
 
 
 class CatchUp:

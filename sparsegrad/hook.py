@@ -14,7 +14,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sparsegrad import catchup, checkpoint, checks, methods, optim
+from sparsegrad import checkpoint, checks, methods, optim
 from sparsegrad.averager import Averager, Gradients
 from sparsegrad.buckets import Collector, supported
 from sparsegrad.exchange import GroupExchange
@@ -55,9 +55,7 @@ class HookState:
         layers = list(self._residual.layers.values())
         self._guard = LoopGuard([] if allow_cleared_gradients else layers)
         self.grad_scaler = grad_scaler
-        self._follower = optim.Follower(
-            self._residual, passed, self._guard, catchup.safe_gain(ddp.module)
-        )
+        self._follower = optim.Follower(self._residual, passed, self._guard)
         ddp.register_forward_pre_hook(self._guard)
 
     @property
@@ -174,8 +172,7 @@ class HookState:
         if delivered is None:
             self._follower.waits.clear()
         else:
-            steps = self._averager.steps
-            self._follower.note_delivery(delivered, self.density, steps, gradients.joined)
+            self._follower.note_delivery(delivered, self.density, gradients.joined)
         if sparse and not gradients.joined:
             self._guard.note_sparse_step(compress(self._residual.index, used), scale)
 

@@ -19,7 +19,7 @@ from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it 
 from torch.optim import SGD, Adam, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from sparsegrad.catchup import CatchUp, Rule, Stepped, eased_in, lies_like
+from sparsegrad.catchup import CatchUp, Rule, Stepped, lies_like
 from sparsegrad.guards import LoopGuard
 from sparsegrad.residual import Residual
 from sparsegrad.waits import Late, Waits
@@ -54,10 +54,7 @@ def is_all_sgd(optimizer: Any) -> bool:
 class Follower:
     """One hook's part in the steps of any optimizer that holds some of its parameters."""
 
-    def __init__(
-        self, residual: Residual, passed: Sequence[Tensor], guard: LoopGuard, most_gain: float
-    ) -> None:
-        self._full_gain = self._most_gain = most_gain
+    def __init__(self, residual: Residual, passed: Sequence[Tensor], guard: LoopGuard) -> None:
         own = list(residual.layers.values())
         # An optimizer that was passed and has none of the model's own steps master copies of them.
         masters = passed if residual.index.keys().isdisjoint(map(id, passed)) else []
@@ -85,9 +82,8 @@ class Follower:
         self._late: Callable[[], Late] | None = None
         self._served: WeakSet[Optimizer] = WeakSet()
 
-    def note_delivery(self, positions: Tensor, density: float, steps: int, joined: bool) -> None:
+    def note_delivery(self, positions: Tensor, density: float, joined: bool) -> None:
         """It counts once an optimizer takes it: a script may run several backwards a step."""
-        self._most_gain = eased_in(self._full_gain, steps)
         self._late = functools.cache(functools.partial(self.waits.advance, positions, density))
         if joined and self.waits.in_use:  # the other ranks' optimizers will take it
             self._late()
@@ -107,7 +103,7 @@ class Follower:
         layers = {}
         for group in optimizer.param_groups:
             ours = [p for p in group["params"] if id(p) in self._layer_of and p.grad is not None]
-            for parameter, rule, names in _rules(optimizer, group, ours, self._most_gain):
+            for parameter, rule, names in _rules(optimizer, group, ours):
                 index, state = self._layer_of[id(parameter)], optimizer.state[parameter]
                 if lies_like(parameter, self._views[index]):
                     for name in names:  # as after loading a state saved in another memory format
@@ -138,7 +134,7 @@ def _layers_of_masters(masters: Sequence[Tensor], own: Sequence[Tensor]) -> dict
 
 
 def _rules(
-    optimizer: Optimizer, group: Group, parameters: list[Tensor], most_gain: float
+    optimizer: Optimizer, group: Group, parameters: list[Tensor]
 ) -> list[tuple[Tensor, Rule, tuple[str, ...]]]:
     """The parameters that have momentum, each with its rule and the names of its state."""
     kind = _known_kind(optimizer)
@@ -148,7 +144,7 @@ def _rules(
     lr = float(group["lr"])
     if kind is SGD:
         decay = group["momentum"]
-        rule = Rule(decay, lr * decay if group["nesterov"] else lr, most_gain=most_gain)
+        rule = Rule(decay, lr, nesterov=group["nesterov"])
         return [(p, rule, ("momentum_buffer",)) for p in parameters] if 0 < decay < 1 else []
 
     beta1, beta2 = map(float, group["betas"])

@@ -77,10 +77,10 @@ def test_deft_waits_twice_and_launches_as_often_for_any_number_of_layers(backend
     assert counts[0] == counts[1]
 
 
-def caught_up(device):
+def caught_up(device, kinds):
     """One layer is left out, and the others have different rules."""
     torch.manual_seed(0)
-    tensors = [[torch.rand(size).to(device) for _ in range(3)] for size in (50, 30, 70)]
+    tensors = [[torch.rand(size).to(device) for _ in range(kinds)] for size in (50, 30, 70)]
     residual = Residual({str(i): layer[0] for i, layer in enumerate(tensors)}, device)
     waits, catch_up = Waits(residual), CatchUp(residual)
     layers = {i: Stepped(Rule(0.9, 0.1 + i, 0.99, 1e-8), tensors[i]) for i in (0, 2)}
@@ -88,11 +88,12 @@ def caught_up(device):
     return tensors, lambda: [catch_up.apply(waits.advance(c, 0.1), layers) for c in chosen]
 
 
-def test_catching_up(backend):
-    expected, run = caught_up(CPU)
+@pytest.mark.parametrize("kinds", [2, 3], ids=["SGD", "Adam"])
+def test_catching_up(backend, kinds):
+    expected, run = caught_up(CPU, kinds)
     run()
     with Pretending() as mode:
-        tensors, run = caught_up(GPU)
+        tensors, run = caught_up(GPU, kinds)
         mode.waits.clear()
         run()
         assert backend is ops.pytorch or not mode.waits

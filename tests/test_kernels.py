@@ -193,7 +193,7 @@ def test_catch_up(kernels, dtype, kinds):
     places = torch.tensor([(size, 0, layer, 0) for layer, size in enumerate(sizes)])
     before = [[torch.rand(size).to(dtype) for size in sizes] for _ in range(kinds)]
     positions = (torch.rand(sum(sizes)) < 0.1).nonzero().view(-1)
-    rows, table = torch.randint(-2, 50, positions.shape, dtype=torch.int32), torch.rand(50, 5)
+    rows, table = torch.randint(-2, 50, positions.shape, dtype=torch.int32), torch.rand(50, 7)
     results = []
     for ops in (kernels, pytorch):
         tensors = [[layer.clone() for layer in kind] for kind in before]

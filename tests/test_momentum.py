@@ -1,6 +1,7 @@
 """Catching up: what SGD and Adam really do, and that their settings are untouched."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -19,22 +20,14 @@ from support.ranks import Weights, flat, wrap
 
 USERS = {"lr": 0.1, "momentum": 0.9}
 ADAMS = {"lr": 0.01, "betas": (0.9, 0.8)}
+SIZES = [math.prod(shape) for shape in SHAPES]
 
 
-def register(ddp, optimizer, past=200, **options):
-    """As if resumed after `past` steps. By default SGD's gain has reached its limit."""
-    state = sparsegrad.register(ddp, optimizer, **options)
-    state.load_state_dict(state.state_dict() | {"steps": past})
-    return state
-
-
-def train(group, make_optimizer, steps=6, pass_optimizer=True, closure=False, norms=0, **options):
+def train(group, make_optimizer, steps=6, pass_optimizer=True, closure=False, start=0, **options):
     """The final weights, and the gradients that led to them."""
-    model = Weights(SHAPES)
-    model.norms = nn.ModuleList(nn.BatchNorm1d(1, affine=False) for _ in range(norms))
-    ddp = wrap(model, group)
+    ddp = wrap(Weights(SHAPES, start=start), group)
     optimizer = make_optimizer(ddp.parameters(), group)
-    register(ddp, optimizer if pass_optimizer else None, **options)
+    sparsegrad.register(ddp, optimizer if pass_optimizer else None, **options)
     settings = [{**g, "params": None} for g in optimizer.param_groups]
     delivered = []
     for step in range(steps):
@@ -103,7 +96,7 @@ class Make:
 )
 def test_sgd_catches_up(pool, how, extra, closure):
     for result in pool.run(2, train, Make(**USERS, **how, **extra), closure=closure):
-        assert_caught_up(*result, **USERS, **extra)
+        assert_caught_up(*result, sizes=SIZES, **USERS, **extra)
 
 
 @pytest.mark.parametrize(
@@ -123,38 +116,53 @@ def test_adam_catches_up(pool, kind, how, extra):
 
 @pytest.mark.parametrize("method", ["exdyna", "spardl", "topk"])
 def test_it_follows_any_methods_positions_after_a_warm_up(pool, method):
-    for result in pool.run(3, train, Make(**USERS), method=method, warmup_steps=202):
-        assert_caught_up(*result, **USERS)
+    for result in pool.run(3, train, Make(**USERS), method=method, warmup_steps=2):
+        assert_caught_up(*result, sizes=SIZES, **USERS)
 
 
-@pytest.mark.parametrize(("norms", "most_gain"), [(0, 3), (2, 3), (3, 10)])  # for five matrices
-def test_sgds_gain_has_a_limit_that_batch_norm_raises(pool, norms, most_gain):
-    settings = {"lr": 0.01, "momentum": 0.99}
-    result = pool.run(2, train, Make(**settings), steps=15, norms=norms)[0]
-    assert_caught_up(*result, **settings, most_gain=most_gain)
-    assert not torch.allclose(result[0], replay(result[1], **settings, most_gain=99), atol=1e-3)
+@pytest.mark.parametrize(("start", "is_clipped"), [(0, True), (2, True), (100, False)])
+def test_sgds_momentum_is_clipped_only_where_it_is_large_beside_the_weights(
+    pool, start, is_clipped
+):
+    result = pool.run(2, train, Make(**USERS), steps=15, start=start)[0]
+    run = USERS | {"start": torch.full_like(result[0], start), "sizes": SIZES}
+    assert_caught_up(*result, **run)
+    assert torch.allclose(result[0], replay(result[1], **run, reach=1e9)) != is_clipped
 
 
-@pytest.mark.parametrize("past", [0, 100, 195])
-def test_sgds_gain_rises_to_its_limit_over_200_steps(pool, past):
-    settings = {"lr": 0.1, "momentum": 0.99}
-    result = pool.run(2, train, Make(**settings), steps=15, past=past)[0]
-    assert_caught_up(*result, **settings, past=past)
-    assert not torch.allclose(result[0], replay(result[1], **settings), atol=1e-3)
+def one_late_entry(group, start, gradient, lr):
+    """How far it moves the first of two weights, having waited for 59 steps."""
+    ddp = wrap(Weights([(2,)], start=start), group)
+    optimizer = SGD(ddp.parameters(), lr, momentum=0.75)
+    sparsegrad.register(ddp, optimizer, density=0.01, method="cltk")
+    for step in range(60):
+        optimizer.zero_grad()
+        ddp(torch.tensor([gradient, 0] if step == 59 else [0, 1e-20])).backward()
+        optimizer.step()
+    return start - float(flat(ddp.parameters())[0])
+
+
+@pytest.mark.parametrize(
+    ("start", "gradient", "lr", "moved"),
+    [(8, 0.25, 1, 1), (8, 1, 1, 2), (8, 4, 1, 4), (0, 1, 1, 1), (0, 1, 0, 0)],
+    ids=["the whole way", "a quarter of the weights", "one plain step", "from zero", "at no rate"],
+)
+def test_how_far_a_late_entry_goes(pool, start, gradient, lr, moved):
+    assert pool.run(1, one_late_entry, start, gradient, lr) == [pytest.approx(moved)]
 
 
 def test_a_wait_counts_up_to_four_times_the_mean(pool):
     # In bfloat16 some of so many means would be zero, which the oracle takes for not delivered.
-    options = {"steps": 25, "norms": 3, "density": 0.4, "wire_dtype": torch.float32}
+    options = {"steps": 25, "density": 0.4, "wire_dtype": torch.float32}
     result = pool.run(2, train, Make(**USERS), **options)[0]
-    assert_caught_up(*result, **USERS, longest_wait=10, most_gain=10)
+    assert_caught_up(*result, sizes=SIZES, **USERS, longest_wait=10)
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [
         (Make(**USERS), {"density": 1}),
-        (Make(AdamW), {"warmup_steps": 206}),
+        (Make(AdamW), {"warmup_steps": 6}),
         (Make(**USERS), {"pass_optimizer": False}),
         (Make(lr=0.1), {}),
         (Make(Adam, amsgrad=True), {}),
@@ -175,8 +183,8 @@ def with_plain_pytorch(group, make):
         ops.for_device = usual
 
 
-def test_the_plain_pytorch_operations_give_the_same_bits(pool):
-    make = Make(AdamW, **ADAMS)
+@pytest.mark.parametrize("make", [Make(**USERS), Make(AdamW, **ADAMS)], ids=["SGD", "AdamW"])
+def test_the_plain_pytorch_operations_give_the_same_bits(pool, make):
     assert torch.equal(pool.run(2, with_plain_pytorch, make)[0][0], pool.run(2, train, make)[0][0])
 
 
@@ -195,19 +203,23 @@ class Layers(nn.Module):
         return sum((w * noise([self.SHAPE], i, seed).view(self.SHAPE)).sum() for i, w in used)
 
 
+def as_stored(tensor):
+    return flat([tensor.permute(0, 2, 3, 1)])
+
+
 def assert_each_caught_up(parameters, recipes, backward, *optimizers):
-    starts, history = [flat([p]) for p in parameters], []
+    starts, history = list(map(as_stored, parameters)), []
     for step in range(5):
         for optimizer in optimizers:
             optimizer.zero_grad()
         backward(step)
-        history.append([p.grad is not None and flat([p.grad]) for p in parameters])
+        history.append([p.grad is not None and as_stored(p.grad) for p in parameters])
         for optimizer in optimizers:
             optimizer.step()
     for i, recipe in enumerate(recipes):
         if recipe:
             delivered = [gradients[i] for gradients in history]
-            assert_caught_up(flat([parameters[i]]), delivered, start=starts[i], **recipe)
+            assert_caught_up(as_stored(parameters[i]), delivered, start=starts[i], **recipe)
 
 
 def groups_and_optimizers(group):
@@ -215,7 +227,7 @@ def groups_and_optimizers(group):
     a, b, c = ddp.parameters()
     sgd = SGD([{"params": [c]}, {"params": [a], "lr": 0.3, "momentum": 0.5}], **USERS)
     adam = Adam([b], **ADAMS)
-    register(ddp, [sgd, adam], density=0.1)
+    sparsegrad.register(ddp, [sgd, adam], density=0.1)
     recipes = {"lr": 0.3, "momentum": 0.5}, {"kind": Adam, **ADAMS}, USERS
     assert_each_caught_up([a, b, c], recipes, lambda step: ddp(step).backward(), sgd, adam)
 
@@ -223,7 +235,7 @@ def groups_and_optimizers(group):
 def an_unused_parameter(group):
     ddp = wrap(Layers(), group, find_unused_parameters=True)
     optimizer = SGD(ddp.parameters(), **USERS)
-    register(ddp, optimizer, density=0.1, method="spardl")
+    sparsegrad.register(ddp, optimizer, density=0.1, method="spardl")
     recipes = None, USERS, USERS
     assert_each_caught_up([*ddp.parameters()], recipes, lambda s: ddp(s, 0).backward(), optimizer)
 
@@ -231,7 +243,7 @@ def an_unused_parameter(group):
 def two_backwards_a_step(group):
     ddp = wrap(Layers(), group)
     optimizer = SGD(ddp.parameters(), **USERS)
-    register(ddp, optimizer, density=0.1)
+    sparsegrad.register(ddp, optimizer, density=0.1)
 
     def backward(step):
         ddp(step).backward()
@@ -244,7 +256,7 @@ def master_copies_in_another_order(group):
     ddp = wrap(Layers(torch.bfloat16), group)
     masters = [p.detach().float() for p in ddp.parameters()]
     optimizer = SGD(masters[::-1], **USERS)
-    register(ddp, optimizer, density=0.1)
+    sparsegrad.register(ddp, optimizer, density=0.1)
 
     def backward(step):
         ddp.zero_grad()
@@ -257,7 +269,7 @@ def master_copies_in_another_order(group):
 
 def a_later_optimizer_whose_buffers_are_replaced(group):
     ddp = wrap(Layers(), group)
-    register(ddp, SGD(ddp.parameters()), density=0.1)
+    sparsegrad.register(ddp, SGD(ddp.parameters()), density=0.1)
     optimizer = SGD(ddp.parameters(), **USERS)
 
     def backward(step):
@@ -271,21 +283,21 @@ def a_later_optimizer_whose_buffers_are_replaced(group):
 def registered_twice_and_wrapped_again(group):
     first = wrap(Layers(), group)
     optimizer = SGD(first.parameters(), **USERS)
-    _kept = register(first, optimizer, density=0.1)
+    _kept = sparsegrad.register(first, optimizer, density=0.1)
     first(0).backward()
     model = first.module
     del first
     ddp = wrap(model, group)
-    register(ddp, optimizer, density=0.1)
+    sparsegrad.register(ddp, optimizer, density=0.1)
     with pytest.raises(RuntimeError, match="only be called once"):
-        register(ddp, optimizer)
+        sparsegrad.register(ddp, optimizer)
     assert_each_caught_up([*ddp.parameters()], [USERS] * 3, lambda s: ddp(s).backward(), optimizer)
 
 
 def a_compiled_step(group):
     ddp = wrap(Layers(), group)
     optimizer = SGD(ddp.parameters(), **USERS)
-    register(ddp, optimizer, density=0.1)
+    sparsegrad.register(ddp, optimizer, density=0.1)
     optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
     assert_each_caught_up([*ddp.parameters()], [USERS] * 3, lambda s: ddp(s).backward(), optimizer)
 

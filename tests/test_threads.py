@@ -43,7 +43,7 @@ def every_kernel(kind, threads):
     starts = torch.tensor(SIZES).cumsum(0) - torch.tensor(SIZES)
     places = torch.tensor([(n, starts[i], i, 0) for i, n in enumerate(SIZES)])
     model, other = (cpu.bind(residual, b, places) for b in (buckets, [b + 1 for b in buckets]))
-    table = torch.rand(1, 5)
+    table = torch.rand(1, 7)
     with on_threads(threads):
         results = [model.measure(), model.select(SEGMENTS, 0, 0.7), cpu.topk(residual, 50_000)]
         positions = results[1]

@@ -32,14 +32,21 @@ KERNEL sign_zeros(const sg_piece *pieces, int64_t piece_count) {
     if (thread_number() < piece_count) sg_sign_zero(&pieces[thread_number()]);
 }
 
-// `variances` is NULL for SGD.
+// A thread for each piece.
+KERNEL find_peaks(const sg_piece *pieces, int64_t piece_count, float *peaks) {
+    if (thread_number() < piece_count) peaks[thread_number()] = sg_peak(&pieces[thread_number()]);
+}
+
+// `variances` is NULL for SGD, and `peaks` for Adam.
 KERNEL catch_up(const sg_piece *weights, const sg_piece *momenta, const sg_piece *variances,
-                int64_t piece_count, const int64_t *positions, const int32_t *rows, int64_t count,
-                const sg_coefficients *table, int64_t table_rows, int64_t *fault) {
+                int64_t piece_count, const float *peaks, const int64_t *positions,
+                const int32_t *rows, int64_t count, const sg_coefficients *table,
+                int64_t table_rows, int64_t *fault) {
     const sg_piece *piece = own_piece(weights, piece_count, positions, count, fault);
     if (!piece) return;
     const int64_t row = rows[thread_number()], index = piece - weights;
     if (row < 0 || row >= table_rows) return;
     sg_catch_up_entry(piece, momenta + index, variances ? variances + index : nullptr,
-                      positions[thread_number()] - piece->start, table[row]);
+                      peaks ? peaks[index] : 0, positions[thread_number()] - piece->start,
+                      table[row]);
 }

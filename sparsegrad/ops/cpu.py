@@ -104,7 +104,8 @@ def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
 
 
 def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Tensor) -> None:
-    _core.catch_up(raw(positions), raw(rows), raw(table), *(model._bound for model in tensors))
+    peaks = empty(tensors[0]._pieces, dtype=torch.float32)
+    _core.catch_up(*map(raw, (positions, rows, table, peaks)), *(model._bound for model in tensors))
 
 
 def topk(values: Tensor, k: int) -> Tensor:

@@ -203,7 +203,11 @@ def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Ten
     pieces = [*(model._pieces[0] for model in tensors), None][:3]
     count = _one_each(positions, _exactly(torch.int32, rows))
     late = positions, rows, count, upload(_exactly(torch.float32, table), rows.device), len(table)
-    program.launch_threads("catch_up", count, *pieces, len(lengths), *late, program.fault)
+    peaks = None
+    if pieces[2] is None:
+        peaks = tensors[0]._new(len(lengths), dtype=torch.float32)
+        program.launch_threads("find_peaks", len(lengths), pieces[0], len(lengths), peaks)
+    program.launch_threads("catch_up", count, *pieces, len(lengths), peaks, *late, program.fault)
 
 
 def topk(values: Tensor, k: int) -> Tensor:

@@ -92,7 +92,7 @@ class Ops(Protocol):
         """`tensors` have the weights, the momentum and, for Adam, the variance as their buckets.
 
         Each position has an int32 row of `table`, or a negative one to be skipped. The table is on
-        the CPU, with the columns kept, travel, shrink, rate and epsilon.
+        the CPU, with the columns of `sg_coefficients` in csrc/catchup.h.
         """
 
     def topk(self, values: Tensor, k: int) -> Tensor:

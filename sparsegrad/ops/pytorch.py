@@ -15,6 +15,7 @@ from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment, Sparse
 
 CHUNK = 2**24  # the entries that are widened to float64 at once
+PEAK_SAMPLES, PEAK_STRIDE = 64, 2654435761  # as in csrc/catchup.h
 
 
 def _narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,9 +43,11 @@ class Model:
         self._edge_tensor = torch.tensor(self._edges, device=residual.device)
         self._shifts = places[:, 1].to(residual.device) - self._edge_tensor[:-1]
 
+    def _piece_of(self, positions: Tensor) -> Tensor:
+        return torch.searchsorted(self._edge_tensor, positions, right=True) - 1
+
     def _in_residual(self, positions: Tensor) -> Tensor:
-        pieces = torch.searchsorted(self._edge_tensor, positions, right=True) - 1
-        return positions + self._shifts[pieces]
+        return positions + self._shifts[self._piece_of(positions)]
 
     def _values(self, start: int, stop: int) -> Tensor:
         """The residual at a run of positions: a view, unless it spans pieces."""
@@ -115,6 +118,15 @@ class Model:
         parts = (gradient[at].float() for _, gradient, at, _ in self._by_piece(positions))
         return torch.cat([self._residual[:0], *parts])
 
+    def peaks(self, positions: Tensor) -> Tensor:
+        """For each position, the largest magnitude in a fixed sample of its piece's gradient."""
+        spread = torch.arange(PEAK_SAMPLES, device=positions.device) * PEAK_STRIDE
+        samples = [
+            gradient[spread % len(gradient)].float() if len(gradient) else spread.float()
+            for _, gradient in self._pieces
+        ]
+        return torch.stack(samples).abs().amax(1)[self._piece_of(positions)]
+
     def scatter(self, positions: Tensor, values: Tensor) -> None:
         for _, gradient, at, run in self._by_piece(positions):
             gradient[at] = _narrow(values[run].float(), gradient.dtype)
@@ -127,15 +139,21 @@ def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
 def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Tensor) -> None:
     weights, momenta, *variances = tensors
     positions, rows = positions[rows >= 0], rows[rows >= 0]
-    kept, travel, shrink, rate, epsilon = table.to(rows.device).index_select(0, rows).unbind(1)
-    if variances:  # the step just taken is redone too, with the corrected variance
+    columns = table.to(rows.device).index_select(0, rows).unbind(1)
+    kept, travel, rate, reach, least, shrink, epsilon = columns
+    momentum, weight = momenta.gather(positions), weights.gather(positions)
+    # The step just taken is redone too: with Adam's corrected variance, or SGD's clipped momentum.
+    if variances:
         before = variances[0].gather(positions)
         after = before * shrink
         variances[0].scatter(positions, after)
         travel = (travel + rate) / (_sqrt(after) + epsilon) - rate / (_sqrt(before) + epsilon)
-    momentum = momenta.gather(positions)
+    else:
+        most = torch.fmax(weights.peaks(positions) * reach, momentum.abs() * least)
+        clipped = momentum.clamp(-most, most)
+        momentum, weight = clipped, weight + (momentum - clipped) * rate
     momenta.scatter(positions, momentum * kept)
-    weights.scatter(positions, weights.gather(positions) - momentum * travel)
+    weights.scatter(positions, weight - momentum * travel)
 
 
 def _sqrt(values: Tensor) -> Tensor:

@@ -88,10 +88,10 @@ def test_each_optimizer_step_gets_one_sparse_gradient(seen, framework):
 @pytest.mark.parametrize("scenario", ["trained", "scaled"])
 def test_momentum_catches_up(seen, framework, scenario):
     rank = seen(framework, scenario)[0]
-    run = {"start": rank["first_weights"], "past": 0, "lr": 0.01, "momentum": 0.9}
+    run = {"start": rank["first_weights"], "sizes": rank["sizes"], "lr": 0.01, "momentum": 0.9}
     expected, plain = (replay(rank["applied"], longest_wait=n, **run) for n in (STEPS, 1))
     assert torch.allclose(rank["weights"], expected, atol=1e-6)
-    assert rank["weights"].dist(plain) > 100 * rank["weights"].dist(expected)
+    assert not torch.allclose(rank["weights"], plain, atol=1e-4)
 
 
 @in_each_framework

@@ -4,38 +4,51 @@ import torch
 from torch.optim import SGD
 
 
-def replay(gradients, kind=SGD, *, start=None, past=200, longest_wait=400, most_gain=3, **settings):
+def replay(
+    gradients, kind=SGD, *, start=None, sizes=None, longest_wait=400, reach=0.25, **settings
+):
     """The weights after these flat gradients, whose nonzero entries count as delivered.
 
-    `past` is the number of steps that the hook had taken before them.
+    They are one layer, unless `sizes` cuts them into several.
     """
     weights = torch.zeros_like(gradients[0]) if start is None else start.clone()
     optimizer = kind([weights], **settings)
     group, state = optimizer.param_groups[0], optimizer.state[weights]
     waited = torch.zeros_like(weights)
-    for number, gradient in enumerate(gradients, past + 1):
+    for gradient in gradients:
         weights.grad = gradient.clone()
         optimizer.step()
         missed = waited.clamp(max=longest_wait - 1).where(gradient != 0, 0)
         waited = (waited + 1).where(gradient == 0, 0)
         if missed.any() and kind is SGD:
-            _run_sgd_on(weights, state, group, missed, 1 + (most_gain - 1) * min(1, number / 200))
+            peaks = torch.cat([_peak(layer) for layer in weights.split(sizes or len(weights))])
+            _clip_sgd(weights, state, group, missed > 0, reach * peaks)
+            _run_sgd_on(weights, state, group, missed)
         elif missed.any():
             _run_adam_on(weights, state, group, missed)
     return weights
 
 
-def _run_sgd_on(weights, state, group, missed, most_gain):
-    buffer, momentum, gain = state["momentum_buffer"], group["momentum"], 1
-    for step in range(int(missed.max()) if momentum else 0):
-        late, added = missed > step, momentum ** (step + 1)
-        part = min(1, (most_gain - gain) / added)  # of this step, where it meets the limit
-        if part <= 0:
-            break
-        gain += part * added
-        moved = part * momentum * buffer[late]
-        weights[late] -= group["lr"] * moved * (momentum if group["nesterov"] else 1)
-        buffer[late] *= 1 - part * (1 - momentum)
+def _peak(layer):
+    sample = [abs(float(layer[i * 2654435761 % len(layer)])) for i in range(min(64, len(layer)))]
+    return torch.full_like(layer, max(sample, default=0))
+
+
+def _clip_sgd(weights, state, group, late, furthest):
+    buffer, momentum, lr = state["momentum_buffer"], group["momentum"], group["lr"]
+    whole_way = lr * buffer.abs() / (1 - momentum)
+    share = (furthest / whole_way).clamp(1 - momentum, 1).where(late, 1)
+    excess = (1 - share) * buffer
+    weights += lr * (excess + momentum * excess if group["nesterov"] else excess)
+    buffer -= excess
+
+
+def _run_sgd_on(weights, state, group, missed):
+    buffer, momentum = state["momentum_buffer"], group["momentum"]
+    for step in range(int(missed.max())):
+        late = missed > step
+        buffer[late] *= momentum
+        weights[late] -= group["lr"] * buffer[late] * (momentum if group["nesterov"] else 1)
 
 
 def _run_adam_on(weights, state, group, missed):

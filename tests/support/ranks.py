@@ -21,9 +21,9 @@ def flat(tensors):
 class Weights(nn.Module):
     """Its gradient is its input."""
 
-    def __init__(self, shapes, dtype=torch.float32):
+    def __init__(self, shapes, dtype=torch.float32, start=0):
         super().__init__()
-        self.weights = nn.ParameterList(torch.zeros(shape, dtype=dtype) for shape in shapes)
+        self.weights = nn.ParameterList(torch.full(shape, start, dtype=dtype) for shape in shapes)
 
     def forward(self, gradient):
         parts = gradient.split([weight.numel() for weight in self.weights])

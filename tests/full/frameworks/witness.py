@@ -47,6 +47,7 @@ class Witness:
         saved = state.state_dict()
         return {
             "first_weights": self.first_weights,
+            "sizes": [p.numel() for p in self.model.parameters()],
             "weights": flat(self.model.parameters()),
             "applied": list(self.applied),
             "residual": flat(saved[f"rank{RANK}"]["residual"].values()),
