@@ -30,9 +30,12 @@ sg_error sg_catch_up(const sg_late *late);
 #define SG_PEAK_SAMPLES 64
 #define SG_PEAK_STRIDE 2654435761
 
-// The largest magnitude in a fixed sample. Unlike a mean, it is the same in any order.
+// A layer that starts at zero says nothing of its scale, so it counts as a usual fresh one.
+#define SG_LEAST_NORM 4
+
+// The largest magnitude in a fixed sample, which unlike a mean is the same in any order.
 SG_INLINE float sg_peak(const sg_piece *piece) {
-    int64_t peak = 0;
+    int64_t peak = sg_key_of(SG_LEAST_NORM / sqrtf((float)piece->length));
     for (int64_t i = 0; i < sg_min(SG_PEAK_SAMPLES, piece->length); i++) {
         int64_t at = i * SG_PEAK_STRIDE % piece->length;
         peak = sg_max(peak, sg_key_of(sg_load(piece->gradient, piece->dtype, at)));

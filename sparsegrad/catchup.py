@@ -61,8 +61,7 @@ def _coefficients(rule: Rule, most_missed: int) -> Tensor:
     travel = rule.rate * decay * (decay if rule.nesterov else 1) / (1 - decay) * (1 - kept)
     rate = rule.rate * (1 + decay * rule.nesterov)
     reach = REACH * (1 - decay) / max(rule.rate, 1e-30)
-    # Weights that start at zero must grow: an entry always goes as far as with no momentum at all.
-    least = torch.full_like(kept, 1 - decay)
+    least = torch.full_like(kept, 1 - decay)  # as far as with no momentum at all
     least[0] = 1  # it is not late
     # A sum of n noisy gradients stands for n steps that each had an n-th of its square.
     weights = _powers(rule.variance_decay, most_missed).cumsum(0)

@@ -144,7 +144,7 @@ def one_late_entry(group, start, gradient, lr):
 
 @pytest.mark.parametrize(
     ("start", "gradient", "lr", "moved"),
-    [(8, 0.25, 1, 1), (8, 1, 1, 2), (8, 4, 1, 4), (0, 1, 1, 1), (0, 1, 0, 0)],
+    [(8, 0.25, 1, 1), (8, 1, 1, 2), (8, 4, 1, 4), (0, 1, 0.5, 2**-0.5), (0, 1, 0, 0)],
     ids=["the whole way", "a quarter of the weights", "one plain step", "from zero", "at no rate"],
 )
 def test_how_far_a_late_entry_goes(pool, start, gradient, lr, moved):

@@ -56,6 +56,7 @@ CNN = Workload("cnn-cifar10")
 STRAINED = {
     "CNN, lr 0.1": (CNN, 0.01),
     "CNN, lr 0.14": (CNN._replace(options="--lr 0.14"), 0.01),
+    "CNN, lr 0.18": (CNN._replace(options="--lr 0.18"), 0.01),
     "CNN, lr 0.1, density 0.1": (CNN, 0.1),
     "CNN, lr 0.1, density 0.5": (CNN, 0.5),
     "CNN, lr 0.1, Nesterov": (CNN._replace(options="--nesterov"), 0.01),

@@ -15,7 +15,7 @@ from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment, Sparse
 
 CHUNK = 2**24  # the entries that are widened to float64 at once
-PEAK_SAMPLES, PEAK_STRIDE = 64, 2654435761  # as in csrc/catchup.h
+PEAK_SAMPLES, PEAK_STRIDE, LEAST_NORM = 64, 2654435761, 4  # as in csrc/catchup.h
 
 
 def _narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -119,13 +119,14 @@ class Model:
         return torch.cat([self._residual[:0], *parts])
 
     def peaks(self, positions: Tensor) -> Tensor:
-        """For each position, the largest magnitude in a fixed sample of its piece's gradient."""
+        """For each position, `sg_peak` of its piece."""
         spread = torch.arange(PEAK_SAMPLES, device=positions.device) * PEAK_STRIDE
         samples = [
             gradient[spread % len(gradient)].float() if len(gradient) else spread.float()
             for _, gradient in self._pieces
         ]
-        return torch.stack(samples).abs().amax(1)[self._piece_of(positions)]
+        least = LEAST_NORM / _sqrt(self._edge_tensor.diff().float())
+        return torch.stack(samples).abs().amax(1).maximum(least)[self._piece_of(positions)]
 
     def scatter(self, positions: Tensor, values: Tensor) -> None:
         for _, gradient, at, run in self._by_piece(positions):

@@ -31,7 +31,7 @@ def replay(
 
 def _peak(layer):
     sample = [abs(float(layer[i * 2654435761 % len(layer)])) for i in range(min(64, len(layer)))]
-    return torch.full_like(layer, max(sample, default=0))
+    return torch.full_like(layer, max([*sample, 4 * max(1, len(layer)) ** -0.5]))
 
 
 def _clip_sgd(weights, state, group, late, furthest):
