@@ -6,7 +6,7 @@
 
 typedef struct {
     float kept, travel, rate;
-    float reach, least;     // for SGD
+    float reach, spared;    // for SGD
     float shrink, epsilon;  // for Adam
 } sg_coefficients;
 
@@ -30,7 +30,8 @@ sg_error sg_catch_up(const sg_late *late);
 #define SG_PEAK_SAMPLES 64
 #define SG_PEAK_STRIDE 2654435761
 
-// A layer that starts at zero says nothing of its scale, so it counts as a usual fresh one.
+// Weights that start at zero say nothing of their scale. So no layer counts as smaller than one of
+// equal entries with this L2 norm, which is about that of a freshly drawn matrix.
 #define SG_LEAST_NORM 4
 
 // The largest magnitude in a fixed sample, which unlike a mean is the same in any order.
@@ -56,8 +57,8 @@ SG_INLINE void sg_catch_up_entry(const sg_piece *weights, const sg_piece *moment
         by.travel = (by.travel + by.rate) / (sqrtf(after) + by.epsilon) -
                     by.rate / (sqrtf(before) + by.epsilon);
     } else {
-        float size = fabsf(momentum), least = size * by.least, most = peak * by.reach;
-        most = most > least ? most : least;
+        float size = fabsf(momentum), spared = size * by.spared, most = peak * by.reach;
+        most = most > spared ? most : spared;
         float clipped = copysignf(most < size ? most : size, momentum);
         weight += (momentum - clipped) * by.rate;
         momentum = clipped;

@@ -151,7 +151,8 @@ class Collector:
         """A joined rank adds its map of used parameters to the others' without ever filling it in.
 
         What it holds, the last sum or uninitialized memory, can cancel a real use, and DDP then
-        drops that gradient. Only after our step are the others sure to be done with the last sum.
+        drops that gradient. Join never waits for the last sum, which may be using the map until
+        our step has heard from the other ranks.
         """
         if self._used_by_ddp is not None:
             self._used_by_ddp.zero_()

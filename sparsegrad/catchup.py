@@ -18,8 +18,9 @@ from sparsegrad.residual import Residual
 from sparsegrad.waits import Late
 
 # Many steps' gradient, with nothing in between to correct it, can throw a model much further than
-# dense training would. So SGD's momentum may carry a late entry only this far, as a share of the
-# largest weights in its layer. Adam needs no limit, as its variance bounds a step.
+# dense training would. So SGD's momentum may carry a late entry only this far, as a share of its
+# layer's peak, the largest of a sample of its weights. The rest is dropped, as in any clipping.
+# Adam needs no limit, as its variance bounds a step.
 REACH = 0.25
 
 
@@ -54,20 +55,20 @@ def _coefficients(rule: Rule, most_missed: int) -> Tensor:
 
     The momentum keeps `kept` of itself, and moves the weight by `travel` times itself. The step
     just taken moved it by `rate` times what was new in it. SGD's is first clipped to `reach` times
-    the layer's largest weights, but keeps `least` of itself. Adam's variance is multiplied by
+    the layer's peak, but to no less than `spared` of itself. Adam's variance is multiplied by
     `shrink`.
     """
     decay, kept = rule.decay, _powers(rule.decay, most_missed)
     travel = rule.rate * decay * (decay if rule.nesterov else 1) / (1 - decay) * (1 - kept)
     rate = rule.rate * (1 + decay * rule.nesterov)
     reach = REACH * (1 - decay) / max(rule.rate, 1e-30)
-    least = torch.full_like(kept, 1 - decay)  # as far as with no momentum at all
-    least[0] = 1  # it is not late
+    spared = torch.full_like(kept, 1 - decay)  # as far as with no momentum at all
+    spared[0] = 1  # it is not late
     # A sum of n noisy gradients stands for n steps that each had an n-th of its square.
     weights = _powers(rule.variance_decay, most_missed).cumsum(0)
     shrink = weights / torch.arange(1, most_missed + 2, device="cpu")
     every = functools.partial(torch.full_like, kept)
-    columns = kept, travel, every(rate), every(reach), least, shrink, every(rule.epsilon)
+    columns = kept, travel, every(rate), every(reach), spared, shrink, every(rule.epsilon)
     return torch.stack(columns, 1).float()
 
 

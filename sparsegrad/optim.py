@@ -144,7 +144,7 @@ def _rules(
     lr = float(group["lr"])
     if kind is SGD:
         decay = group["momentum"]
-        rule = Rule(decay, lr, nesterov=group["nesterov"])
+        rule = Rule(decay, lr, nesterov=bool(group["nesterov"]))
         return [(p, rule, ("momentum_buffer",)) for p in parameters] if 0 < decay < 1 else []
 
     beta1, beta2 = map(float, group["betas"])

@@ -169,7 +169,8 @@ def test_a_full_state_on_rank_zero_alone_raises_and_harms_nothing(pool):
 def full_state_with_a_late_rank(group):
     run = Run(group)
     run.train(range(3))
-    time.sleep(group.rank())
+    torch.distributed.barrier(group)
+    time.sleep(2 * group.rank())
     with pytest.raises(RuntimeError, match="pass a longer timeout"):
         run.hook.full_state_dict(timeout=0.05)
     return run.hook.full_state_dict()["steps"]

@@ -168,13 +168,13 @@ def test_ranks_that_disagree_raise(pool, path):
     assert all("disagree on density" in message for message in pool.run(2, disagree, path))
 
 
-def weights_after_adam(group, path=None):
+def trained_weights(group, kind, settings, path=None):
     with taking(path) if path else contextlib.nullcontext("cpu") as device:
         # Off the default stream, which would hide a wrong order.
         side = torch.cuda.Stream() if torch.device(device).type == "cuda" else None
         with torch.cuda.stream(side) if side else contextlib.nullcontext():
             ddp = wrap(Weights(SHAPES).to(device), group)
-            optimizer = torch.optim.AdamW(ddp.parameters(), lr=0.1)
+            optimizer = kind(ddp.parameters(), lr=0.1, **settings)
             sparsegrad.register(ddp, optimizer, density=0.1)
             for step in range(6):
                 optimizer.zero_grad()
@@ -183,10 +183,15 @@ def weights_after_adam(group, path=None):
             return flat(ddp.parameters()).cpu()
 
 
-def test_training_catches_up_as_on_the_cpu(pool, path):
-    first, second = pool.run(2, weights_after_adam, path)
+@pytest.mark.parametrize(
+    "optimizer",
+    [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.AdamW, {})],
+    ids=["SGD", "Adam"],
+)
+def test_training_catches_up_as_on_the_cpu(pool, path, optimizer):
+    first, second = pool.run(2, trained_weights, *optimizer, path)
     assert torch.equal(first, second)
-    assert torch.allclose(first, pool.run(2, weights_after_adam)[0], atol=1e-4)
+    assert torch.allclose(first, pool.run(2, trained_weights, *optimizer)[0], atol=1e-4)
 
 
 def on_nccl(group, way, method):

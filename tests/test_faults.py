@@ -95,7 +95,9 @@ def test_the_others_raise_when_a_rank_dies(method, how, rounds):
 
 
 def outwait(group):
-    brief = torch.distributed.new_group(timeout=datetime.timedelta(seconds=1))
+    ProcessRank(group, SHAPES)  # a first DDP is slow to build, which must not count as silence
+    torch.distributed.barrier(group)
+    brief = torch.distributed.new_group(timeout=datetime.timedelta(seconds=2))
     rank = ProcessRank(brief, SHAPES)
     if group.rank() == 0:
         with pytest.raises(RuntimeError, match="Timed out"):

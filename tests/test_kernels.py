@@ -191,7 +191,8 @@ def test_only_last_entries_that_are_zero_get_a_sign(scattered):
 def test_catch_up(kernels, dtype, kinds):
     sizes = [700, 0, 90_000, 1]
     places = torch.tensor([(size, 0, layer, 0) for layer, size in enumerate(sizes)])
-    before = [[torch.rand(size).to(dtype) for size in sizes] for _ in range(kinds)]
+    draws = [torch.randn, torch.randn, torch.rand][:kinds]  # weights, momenta, variances
+    before = [[draw(size).to(dtype) for size in sizes] for draw in draws]
     positions = (torch.rand(sum(sizes)) < 0.1).nonzero().view(-1)
     rows, table = torch.randint(-2, 50, positions.shape, dtype=torch.int32), torch.rand(50, 7)
     results = []

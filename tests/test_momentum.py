@@ -85,7 +85,7 @@ class Make:
     [
         ({}, {}),
         ({}, {"nesterov": True, "weight_decay": 0.01}),
-        ({}, {"dampening": 0.5, "maximize": True}),
+        ({}, {"dampening": 0.5, "maximize": True, "nesterov": None}),
         ({"foreach": True}, {}),
         ({"fused": True}, {}),
         ({"kind": Renamed}, {}),

@@ -125,7 +125,7 @@ class Model:
             gradient[spread % len(gradient)].float() if len(gradient) else spread.float()
             for _, gradient in self._pieces
         ]
-        least = LEAST_NORM / _sqrt(self._edge_tensor.diff().float())
+        least = torch.div(LEAST_NORM, _sqrt(self._edge_tensor.diff().float()))
         return torch.stack(samples).abs().amax(1).maximum(least)[self._piece_of(positions)]
 
     def scatter(self, positions: Tensor, values: Tensor) -> None:
@@ -141,7 +141,7 @@ def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Ten
     weights, momenta, *variances = tensors
     positions, rows = positions[rows >= 0], rows[rows >= 0]
     columns = table.to(rows.device).index_select(0, rows).unbind(1)
-    kept, travel, rate, reach, least, shrink, epsilon = columns
+    kept, travel, rate, reach, spared, shrink, epsilon = columns
     momentum, weight = momenta.gather(positions), weights.gather(positions)
     # The step just taken is redone too: with Adam's corrected variance, or SGD's clipped momentum.
     if variances:
@@ -150,7 +150,7 @@ def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Ten
         variances[0].scatter(positions, after)
         travel = (travel + rate) / (_sqrt(after) + epsilon) - rate / (_sqrt(before) + epsilon)
     else:
-        most = torch.fmax(weights.peaks(positions) * reach, momentum.abs() * least)
+        most = torch.fmax(weights.peaks(positions) * reach, momentum.abs() * spared)
         clipped = momentum.clamp(-most, most)
         momentum, weight = clipped, weight + (momentum - clipped) * rate
     momenta.scatter(positions, momentum * kept)

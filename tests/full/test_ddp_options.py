@@ -263,19 +263,19 @@ def test_join(pool, method, batches, ddp_options):
 def joined_from_the_start(group):
     audit = Audit(group, Branches(), "deft", ddp_options=UNUSED)
     audit.ddp.reducer._get_local_used_map().fill_(-1)  # as its uninitialized memory may be
-    inputs = batch(audit.rank, 0)
-    inputs[0, 0] = (audit.rank + 0.5) / 100  # each rank takes its own branch, and none the first
+    inputs, have_gradients = batch(audit.rank, 0), []
     with Join([audit.ddp]):
-        for _ in range(3 if audit.rank else 0):
+        for step in range(2 if audit.rank else 0):
+            inputs[0, 0] = (audit.rank - step + 0.5) / 100  # branches 1 and 2, then 0 and 1
             audit.model.zero_grad()
             loss_of(audit.ddp, inputs).backward()
-    return gradients(audit.parameters()), [p.grad is not None for p in audit.parameters()]
+            have_gradients.append([b[0].weight.grad is not None for b in audit.model.branches])
+    return have_gradients
 
 
 def test_a_joined_rank_has_no_say_in_which_parameters_were_used(pool):
-    delivered, has_gradient = zip(*pool.run(3, joined_from_the_start)[1:], strict=True)
-    assert torch.equal(*delivered)
-    assert has_gradient[0] == has_gradient[1] == [False] * 6 + [True] * 14
+    used = [[False, True, True], [True, True, False]]
+    assert pool.run(3, joined_from_the_start) == [[], used, used]
 
 
 def alone_after_join(group):
