@@ -5,8 +5,8 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from witness import (
     ACCUMULATED,
-    DENSITY,
     FOLDER,
+    OPTIONS,
     RANKS,
     STEPS,
     Witness,
@@ -29,7 +29,7 @@ class Run:
             self.witness.model, self.witness.sgd(), DataLoader(examples(), batch_size=4)
         )
         self.state = state = sparsegrad.register(
-            self.ddp, self.optimizer, density=DENSITY, grad_scaler=accelerator.scaler
+            self.ddp, self.optimizer, grad_scaler=accelerator.scaler, **OPTIONS
         )
         full = SimpleNamespace(
             state_dict=state.full_state_dict, load_state_dict=state.load_state_dict

@@ -8,8 +8,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 from witness import (
     ACCUMULATED,
-    DENSITY,
     FOLDER,
+    OPTIONS,
     RANK,
     RANKS,
     STEPS,
@@ -77,7 +77,7 @@ def new_trainer(*callbacks, steps=STEPS, accumulated=ACCUMULATED, **options):
 
 
 def fit(*callbacks, **options):
-    module, sparse = Module(), Watched(density=DENSITY)
+    module, sparse = Module(), Watched(**OPTIONS)
     trainer = new_trainer(sparse, *callbacks, **options)
     trainer.fit(module, LOADER)
     return trainer, module, sparse
@@ -103,13 +103,13 @@ class Float32WithScaler(MixedPrecision):
 
 
 def manual():
-    module, sparse = ManualModule(), SparsegradCallback(density=DENSITY)
+    module, sparse = ManualModule(), SparsegradCallback(**OPTIONS)
     new_trainer(sparse, accumulated=1).fit(module, LOADER)
     return module.witness.report(sparse.state)
 
 
 def resumed():
-    module, sparse = Module(), Watched(density=DENSITY)
+    module, sparse = Module(), Watched(**OPTIONS)
     new_trainer(sparse, steps=STEPS + 2).fit(module, LOADER, ckpt_path=CHECKPOINT)
     return {"start": sparse.at_start, "end": module.witness.report(sparse.state)}
 

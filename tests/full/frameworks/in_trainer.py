@@ -2,7 +2,7 @@ import warnings
 
 import torch
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
-from witness import ACCUMULATED, DENSITY, FOLDER, RANKS, STEPS, Witness, examples, run_scenarios
+from witness import ACCUMULATED, FOLDER, OPTIONS, RANKS, STEPS, Witness, examples, run_scenarios
 
 from sparsegrad.integrations.transformers import SparsegradCallback
 
@@ -29,7 +29,7 @@ class Watched(SparsegradCallback):
 
 def new_trainer(output, steps=STEPS, **options):
     torch.manual_seed(0)
-    model, sparse = BertForSequenceClassification(CONFIG), Watched(density=DENSITY)
+    model, sparse = BertForSequenceClassification(CONFIG), Watched(**OPTIONS)
     sparse.witness = Witness(model)
     arguments = TrainingArguments(
         output_dir=FOLDER / output,

@@ -11,7 +11,9 @@ from torch.utils.data import TensorDataset
 
 FOLDER = Path(sys.argv[1])
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-DENSITY, STEPS, ACCUMULATED = 0.05, 4, 2
+STEPS, ACCUMULATED = 4, 2
+# In bfloat16 a mean can be exactly zero, which the oracle takes for not delivered.
+OPTIONS = {"density": 0.05, "wire_dtype": torch.float32}
 
 
 def network():
