@@ -60,7 +60,7 @@ quality: $(READY)
 	$(RUN) examples/reproduce.py quality $(DATA_FLAGS)
 
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
-C_FLAGS = -std=c11 -Icsrc -isystem $(PYTHON_HEADERS) -DPy_LIMITED_API=0x030A0000
+C_FLAGS = -std=c11 -Icsrc -isystem $(PYTHON_HEADERS) -DPy_LIMITED_API=0x030F0000
 
 lint: .venv/installed-full
 	$(BIN)/ruff check
@@ -75,7 +75,7 @@ in-place:
 
 .venv/installed: pyproject.toml setup.py $(C_FILES) $(C_HEADERS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[examples,test]"
+	$(BIN)/pip install --quiet --editable ".[examples,test]"
 	touch $@
 
 .venv/installed-full: .venv/installed

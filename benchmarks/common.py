@@ -5,14 +5,11 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-
-Key = TypeVar("Key")
 
 
 def _clock() -> float:
@@ -36,7 +33,7 @@ def start_together(group: dist.ProcessGroup | None = None) -> None:
         pass
 
 
-def interleaved(trials: Mapping[Key, Callable[[], float]], repeats: int) -> dict[Key, float]:
+def interleaved[Key](trials: Mapping[Key, Callable[[], float]], repeats: int) -> dict[Key, float]:
     """The median of what each trial returns. They take turns, so that drift hits all alike."""
     rounds = [{name: trial() for name, trial in trials.items()} for _ in range(repeats)]
     return {name: statistics.median(times[name] for times in rounds) for name in trials}

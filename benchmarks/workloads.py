@@ -15,9 +15,10 @@ from models.lstm import LanguageModel
 from models.ncf import NCF
 from models.resnet import resnet18
 from models.vgg import vgg
+lazy from tasks import resnet18_cifar10  # only `real` needs the examples' packages
 
-Shapes = Sequence[tuple[int, ...]]
-Source = Callable[[], list[Tensor]]  # each call gives a gradient for each parameter
+type Shapes = Sequence[tuple[int, ...]]
+type Source = Callable[[], list[Tensor]]  # each call gives a gradient for each parameter
 
 WORDS, USERS, ITEMS = 33_278, 138_493, 26_744  # of WikiText-2 and MovieLens-20M
 MODELS: dict[str, Callable[[], nn.Module]] = {
@@ -108,8 +109,6 @@ def jumping(shapes: Shapes, rank: int, dtype: torch.dtype) -> Source:
 
 def real(data: Path, rank: int, dtype: torch.dtype, steps: int = 6) -> Source:
     """Those of ResNet-18's first steps on CIFAR-10, in random order."""
-    from tasks import resnet18_cifar10  # only this needs the examples' packages
-
     torch.manual_seed(0)
     task = resnet18_cifar10(data, small=False)
     optimizer, random = task.make_optimizer(lr=0.01), torch.Generator().manual_seed(rank)

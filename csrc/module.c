@@ -1,7 +1,6 @@
 // The Python module sparsegrad._core. It checks arguments, releases the GIL and calls the core.
 // Tensors arrive as DLPack capsules, and results go into the caller's tensors.
 // sparsegrad/_core.pyi has the signatures.
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <sys/mman.h>
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
+lazy from torch.utils.tensorboard import SummaryWriter  # it takes seconds to import
 
 SETTINGS, METRICS, CHECKPOINT = "settings.json", "metrics.jsonl", "checkpoint.pt"
 
@@ -42,8 +43,6 @@ class Records:
             with (self._folder / METRICS).open("a") as metrics:
                 metrics.truncate(min(metrics.tell(), saved["metrics_bytes"]) if saved else 0)
         if self._writes and tensorboard:
-            from torch.utils.tensorboard import SummaryWriter  # it takes seconds to import
-
             first_step = saved["shared"]["step"] + 1 if saved else 1
             self._board = SummaryWriter(str(self._folder), purge_step=first_step)
 

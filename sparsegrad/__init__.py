@@ -6,7 +6,7 @@ from sparsegrad.ops import topk
 from sparsegrad.ops.interface import Segment, Sparse
 from sparsegrad.step import Step
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DEFT",

@@ -1,8 +1,8 @@
 # csrc/module.c. The headers beside it say what each function does.
-from typing import Any, TypeAlias
+from typing import Any
 
-_Raw: TypeAlias = Any  # a tensor as a DLPack capsule
-_Model: TypeAlias = Any  # from bind()
+type _Raw = Any  # a tensor as a DLPack capsule
+type _Model = Any  # from bind()
 
 def isa() -> str: ...
 def supported_isa(index: int, /) -> str | None: ...

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Work
+from torch.distributed import PrefixStore, Work
 
 from sparsegrad import gloo, routes
 from sparsegrad.ops.interface import upload
@@ -125,8 +125,7 @@ class GroupExchange(Exchange):
         Rank 0 decides for all, and only it counts the time: it is the rank that scripts single
         out, both to save alone by mistake and to be late for good reason.
         """
-        group_store = dist.distributed_c10d._get_process_group_store(self._group)
-        store = PrefixStore(f"sparsegrad/{occasion}", group_store)
+        store = PrefixStore(f"sparsegrad/{occasion}", self._group.get_group_store())
         call = store.add(f"calls/{self.rank}", 1)
         store.add(f"came/{call}", 1)
         if self.rank == 0:

@@ -14,7 +14,7 @@ _OWN_THREADS = Path("/proc/self/task")
 
 
 def socket_threads() -> list[int]:
-    """None except on Linux, and with a Gloo that names them."""
+    """None except on Linux."""
     found = []
     for name in _OWN_THREADS.glob("*/comm"):
         with contextlib.suppress(OSError):  # a thread that has just ended

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
 from torch.amp.grad_scaler import GradScaler
+from torch.distributed import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -154,7 +154,7 @@ class HookState:
 
     # DDP lists its hook's state among its attributes, so copying or pickling the model comes here.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "HookState":
+    def __deepcopy__(self, memo: dict[int, Any]) -> HookState:
         return self  # the copy of the model has no hook, and needs no residual
 
     def __reduce__(self) -> tuple[Any, ...]:

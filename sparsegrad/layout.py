@@ -59,16 +59,16 @@ class Layout:
         order += torch.arange(len(order), device=order.device)
         return positions.index_select(0, order).add_(spread(offsets - starts))
 
-    def _with_places(self, places: Tensor) -> "Layout":
+    def _with_places(self, places: Tensor) -> Layout:
         return Layout(self.ops, self.residual, self.buckets, places)
 
-    def subset(self, kept: Tensor) -> "Layout":
+    def subset(self, kept: Tensor) -> Layout:
         """Only the pieces that a mask keeps."""
         if self._last_subset is None or not torch.equal(self._last_subset[0], kept):
             self._last_subset = kept, self._with_places(self._places[kept])
         return self._last_subset[1]
 
-    def striped(self, blocks: int) -> "Layout":
+    def striped(self, blocks: int) -> Layout:
         """The same entries as `blocks` blocks in a row, each with a slice of every piece.
 
         The blocks have the lengths `plan.even_shares(entries, blocks)`.

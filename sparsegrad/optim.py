@@ -24,7 +24,7 @@ from sparsegrad.guards import LoopGuard
 from sparsegrad.residual import Residual
 from sparsegrad.waits import Late, Waits
 
-Group = dict[str, Any]
+type Group = dict[str, Any]
 
 
 def _groups_of(optimizer: Any) -> list[Group]:

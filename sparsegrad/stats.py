@@ -24,7 +24,7 @@ class Counts:
     def density(self) -> float:
         return self.selected / self.entries if self.entries else 0.0
 
-    def __add__(self, other: "Counts") -> "Counts":
+    def __add__(self, other: Counts) -> Counts:
         return Counts(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
     def _cells(self) -> dict[str, str]:

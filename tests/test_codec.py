@@ -113,6 +113,6 @@ def test_pairs_survive_the_wire_and_a_short_message_raises(dtype):
     pairs = Sparse(torch.tensor([2, 50, 51]), torch.tensor([1.5, -2, 0.25], dtype=dtype))
     layout = PairFormat(cpu, dtype, [[Segment(0, 40, 1, 0), Segment(40, 300, 2, 0)]])
     message = layout.pack(pairs)
-    assert all(map(torch.equal, layout.unpack([message]), pairs))
+    assert all(map(torch.equal, layout.unpack([message]), pairs, strict=False))
     with pytest.raises(ValueError, match="damaged message"):
         layout.unpack([message[:3]])

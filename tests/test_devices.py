@@ -22,7 +22,7 @@ RANKS, STEPS = 4, 3
 def backend(request, monkeypatch):
     def raw(tensor):
         assert not is_on_gpu(tensor), "the C core was given a tensor on the GPU"
-        return torch._C._to_dlpack(tensor)
+        return torch.to_dlpack(tensor)
 
     for module in (cpu, cuda, plan):
         monkeypatch.setattr(module, "raw", raw)
@@ -98,7 +98,7 @@ def test_catching_up(backend, kinds):
         run()
         assert backend is ops.pytorch or not mode.waits
     for ours, theirs in zip(tensors, expected, strict=True):
-        assert all(map(torch.equal, ours, theirs))
+        assert all(map(torch.equal, ours, theirs, strict=False))
 
 
 def test_the_pretend_gpu_refuses_what_a_real_one_does():

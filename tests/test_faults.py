@@ -164,4 +164,4 @@ def dawdling(link, **options):
 def test_random_delays_change_nothing(pool, method):
     expected = pool.run(4, trace, method=method)[0].delivered
     for delivered in pool.run(4, dawdling, method=method):
-        assert all(map(torch.equal, delivered, expected))
+        assert all(map(torch.equal, delivered, expected, strict=False))

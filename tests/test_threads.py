@@ -9,8 +9,6 @@ from sparsegrad import _core
 from sparsegrad.ops import cpu
 from sparsegrad.ops.interface import GRADIENT_DTYPES, Segment, as_table
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="it lends no threads")
-
 SIZES = [3, 900_001, 0, *[700] * 300, 1_300_000]
 SEGMENTS = as_table(
     [
@@ -60,7 +58,7 @@ def every_kernel(kind, threads):
 def test_every_kernel_gives_the_same_bits(kind):
     alone = every_kernel(kind, 1)
     for threads in (2, 3, 20):
-        assert all(map(torch.equal, every_kernel(kind, threads), alone))
+        assert all(map(torch.equal, every_kernel(kind, threads), alone, strict=False))
 
 
 def test_all_threads_flush_denormals_if_the_caller_does():

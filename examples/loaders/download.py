@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import pooch
+lazy import pooch
 
 
 class Archive(NamedTuple):

@@ -219,7 +219,7 @@ def _sum_of_tops(step: Step, ledger: Ledger, peers: range, top: Segment) -> Spar
     top_format = PairFormat(step.ops, step.wire_dtype, [[top]] * len(peers))
     message = top_format.pack(ledger.take_top([top]))
     pairs = top_format.unpack(_all_gather(step, peers, message, top_format.sizes))
-    terms = map(Sparse, *(half.view(len(peers), top.quota) for half in pairs))
+    terms = map(Sparse, *(half.view(len(peers), top.quota) for half in pairs), strict=False)
     return functools.reduce(step.ops.merge, terms)  # in team order, so that teams stay identical
 
 

@@ -13,7 +13,7 @@ from sparsegrad import _core
 from sparsegrad.ops.interface import Sparse
 
 CPU = torch.device("cpu")
-raw = torch._C._to_dlpack  # a tensor as the core takes it
+raw = torch.to_dlpack  # a tensor as the core takes it
 
 
 def supported_isas() -> list[str]:
@@ -29,11 +29,10 @@ def use_isa(name: str) -> None:
 
 
 def _use_pytorchs_threads() -> None:
-    """Through its stable C interface, which has them from PyTorch 2.10."""
+    """Through its stable C interface."""
     libtorch = ctypes.CDLL(torch._C.__file__)
-    if hasattr(libtorch, "torch_parallel_for"):
-        functions = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
-        _core.use_pool(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
+    functions = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
+    _core.use_pool(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
 
 
 use_isa(os.environ.get("SPARSEGRAD_ISA") or supported_isas()[0])

@@ -14,7 +14,7 @@ from sparsegrad.ops import nvrtc
 
 THREADS = 256  # in a block, as in csrc/cuda/block.cuh
 
-Argument = Tensor | int | float | None
+type Argument = Tensor | int | float | None
 
 
 class Program:

@@ -100,7 +100,7 @@ SCENARIOS = {
     "mixed dtypes": (lambda: ManyTypes(torch.bfloat16, torch.float16), {}),
     "float64, complex and COO": (
         lambda: ManyTypes(torch.float64, torch.complex64, sparse=True),
-        {"init_sync": False},  # Gloo in PyTorch 2.8 cannot broadcast complex parameters
+        {},
     ),
 }
 
@@ -170,7 +170,7 @@ def test_an_unused_parameters_old_gradient_is_not_counted_again(pool, ddp_option
     first, *later = pool.run(2, stale_gradient, ddp_options)[0]
     assert all(part.any() for part in first)
     for seen in later:
-        assert all(map(torch.equal, seen, first))
+        assert all(map(torch.equal, seen, first, strict=False))
 
 
 def alternate_heads(group, dtype, ddp_options):

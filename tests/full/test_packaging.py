@@ -37,7 +37,7 @@ def sources(tmp_path_factory):
     for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
         run(*git, *command)
     run(sys.executable, "-m", "build", clone)  # builds the wheel from the sdist, without torch
-    [wheel], [sdist] = clone.glob("dist/*-cp310-abi3-*.whl"), clone.glob("dist/*.tar.gz")
+    [wheel], [sdist] = clone.glob("dist/*-cp315-abi3-*.whl"), clone.glob("dist/*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{clone}"}
 
 

@@ -73,7 +73,7 @@ def sanitized_core(tmp_path_factory):
     package = tmp_path_factory.mktemp("sanitized") / "sparsegrad"
     shutil.copytree(ROOT / "sparsegrad", package, ignore=shutil.ignore_patterns("*.so"))
     core = package / "_core.abi3.so"
-    python = ["-isystem", get_path("include"), "-DPy_LIMITED_API=0x030A0000"]
+    python = ["-isystem", get_path("include"), "-DPy_LIMITED_API=0x030F0000"]
     shared = ["-fPIC", "-shared", "-shared-libsan"]
     sources = [ROOT / "csrc/module.c", *CORE]
     run("clang", *C_FLAGS, *SANITIZE, *python, *shared, *sources, "-lm", "-o", core)
