@@ -1,6 +1,7 @@
 """The ways to exchange gradients that `train.py --method` offers, behind one interface."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 import sparsegrad
 
@@ -23,10 +25,19 @@ def clock() -> float:
 
 
 class Hook(Protocol):
-    ddp: DistributedDataParallel
+    ddp: nn.Module  # the model, in DDP if the method uses it
 
     def last_step(self) -> dict[str, Any]:
         """Metrics of the backward that has just returned."""
+
+    def update(self, optimizer: Optimizer, step: int) -> dict[str, Any]:
+        """Takes that step, counted from 1. Returns any metrics that replace the backward's."""
+        optimizer.step()
+        return {}
+
+    def agreed_weights(self) -> AbstractContextManager[None]:
+        """Within it, the model has the same weights on all ranks."""
+        return nullcontext()
 
     def residual_norm(self) -> float: ...
 
@@ -35,7 +46,7 @@ class Hook(Protocol):
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
 
 
-class SparseHook:
+class SparseHook(Hook):
     def __init__(self, model: nn.Module, optimizer: Any, **options: Any) -> None:
         self.ddp = DistributedDataParallel(model)
         self.state = sparsegrad.register(self.ddp, optimizer, **options)
@@ -54,7 +65,7 @@ class SparseHook:
         }
 
 
-class BaselineHook:
+class BaselineHook(Hook):
     """One of PyTorch's hooks. They keep no accounts, so this works out a ring all-reduce's bytes.
 
     Its exchange time is what backward waits after the last bucket, compression included.

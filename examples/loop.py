@@ -48,14 +48,18 @@ class Run:
             self.step += 1
             is_due = self.step % self.task.test_every == 0 or self.step == last_step
             if is_due:
-                scores = evaluate(self.task)
+                scores = self._test()
             self.records.log(self.step, metrics | scores if is_due else metrics)
             if is_due:
                 self._save()
             sent += metrics["bytes"]
             shown = {"loss": metrics["loss"], "density": metrics["density"], **scores}
             progress.set_postfix(shown, sent=tqdm.format_sizeof(sent, "B"), refresh=False)
-        return scores or evaluate(self.task)
+        return scores or self._test()
+
+    def _test(self) -> dict[str, float]:
+        with self.hook.agreed_weights():
+            return evaluate(self.task)
 
     def _batches(self) -> Iterator[Tensor]:
         """This rank's examples from the current step on. An epoch's last batch wraps around."""
@@ -83,7 +87,7 @@ class Run:
         traffic = self.hook.last_step()
         if self.task.recipe.clip:
             clip_grad_norm_(self.task.model.parameters(), self.task.recipe.clip)
-        self.optimizer.step()
+        traffic |= self.hook.update(self.optimizer, self.step + 1)
         self.scheduler.step()
         compute = clock() - started - traffic["selection_seconds"] - traffic["exchange_seconds"]
         owed = self.hook.residual_norm()
@@ -93,8 +97,10 @@ class Run:
         return {"model": self.task.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
 
     def _save(self) -> None:
-        shared = {name: part.state_dict() for name, part in self._shared_parts().items()}
-        self.records.save({"step": self.step, **shared}, {"hook": self.hook.state_dict()})
+        own = {"hook": self.hook.state_dict()}
+        with self.hook.agreed_weights():
+            shared = {name: part.state_dict() for name, part in self._shared_parts().items()}
+            self.records.save({"step": self.step, **shared}, own)
 
     def restore(self, saved: dict[str, Any]) -> None:
         # DDP regroups its buckets after the first backward, and PowerSGD's state is by bucket.

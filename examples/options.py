@@ -3,19 +3,29 @@
 import argparse
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import sparsegrad
 from ablations import ABLATIONS
 from hooks import BASELINES
+from peers import PEERS
 from tasks import TASKS
 
 METHODS = ("auto", "deft", "exdyna", "spardl", "topk", "cltk", "threshold", *ABLATIONS)
 
 # The class that each option belongs to, by the method's name.
 WITH_OPTIONS = {"exdyna": sparsegrad.ExDyna, "spardl": sparsegrad.SparDL, **ABLATIONS}
-METHOD_OF_OPTION = {"blocks": "exdyna", "teams": "spardl"}
+METHOD_OF_OPTION = {
+    "blocks": "exdyna",
+    "teams": "spardl",
+    "demo_topk": "demo",
+    "demo_chunk": "demo",
+    "inner_steps": "diloco",
+    "outer_lr": "diloco",
+}
+OPTIMIZER_OPTIONS = ("momentum", "nesterov", "betas")
 
 
 def count(text: str) -> int:
@@ -42,12 +52,16 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--seed", default=0, type=int)
 
     add = parser.add_argument_group("how gradients are exchanged").add_argument
-    add("--method", default="auto", choices=[*BASELINES, *METHODS])
+    add("--method", default="auto", choices=[*BASELINES, *PEERS, *METHODS])
     add("--density", type=float, help="the share of the gradient to send")
     add("--plain", action="store_true", help="give the hook no optimizer, as in the papers")
     add("--teams", type=count, help="SparDL's")
     add("--blocks", type=count, help="ExDyna's")
     add("--powersgd-rank", default=1, type=count)
+    add("--demo-topk", type=count, help="the entries that DeMo sends of a chunk; default: 32")
+    add("--demo-chunk", type=count, help="the longest side of its chunks; default: 64")
+    add("--inner-steps", type=count, help="DiLoCo's steps between exchanges; default: 50")
+    add("--outer-lr", type=amount, help="DiLoCo's; default: 0.7")
 
     add = parser.add_argument_group("changes to the preset").add_argument
     length = parser.add_mutually_exclusive_group().add_argument
@@ -71,8 +85,12 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
 
     arguments = parser.parse_args(words)
     for option, method in METHOD_OF_OPTION.items():
-        if getattr(arguments, option) and not arguments.method.startswith(method):
-            parser.error(f"--{option} needs --method {method}")
+        if getattr(arguments, option) is not None and not arguments.method.startswith(method):
+            parser.error(f"--{option.replace('_', '-')} needs --method {method}")
+    if arguments.method == "demo":
+        for option in OPTIMIZER_OPTIONS:
+            if getattr(arguments, option) is not None:
+                parser.error(f"--method demo replaces the optimizer, so it has no --{option}")
     if arguments.schedule == "onecycle" and (arguments.momentum or arguments.betas):
         parser.error("--schedule onecycle sets the momentum itself")
     if arguments.resume and not arguments.output:
@@ -82,8 +100,15 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     return arguments
 
 
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: x for name in names if (x := getattr(arguments, name, None)) is not None}
+
+
+def method_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name.removeprefix("demo_"): x for name, x in given(arguments, METHOD_OF_OPTION).items()}
+
+
 def method_of(arguments: argparse.Namespace) -> str | sparsegrad.Method:
     if arguments.method not in WITH_OPTIONS:
         return arguments.method
-    given = {name: value for name in METHOD_OF_OPTION if (value := getattr(arguments, name))}
-    return WITH_OPTIONS[arguments.method](**given)
+    return WITH_OPTIONS[arguments.method](**method_options(arguments))

@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from hooks import BASELINES, BaselineHook, Hook, SparseHook
 from loaders.download import Archive, download
 from loop import Run
-from options import method_of, parse_arguments
+from options import OPTIMIZER_OPTIONS, given, method_of, method_options, parse_arguments
+from peers import DeMoHook, DiLoCoHook, demo_in_place_of
 from records import Records
 from tasks import TASKS, Recipe, Task, archive_of
 
@@ -52,8 +53,7 @@ def make_task(arguments: argparse.Namespace) -> Task:
         download_on_each_node(archive_of(arguments.task, small), arguments)
     torch.manual_seed(arguments.seed)
     task = TASKS[arguments.task](arguments.data, small)
-    fields = (field.name for field in dataclasses.fields(Recipe))
-    changes = {name: x for name in fields if (x := getattr(arguments, name, None)) is not None}
+    changes = given(arguments, (field.name for field in dataclasses.fields(Recipe)))
     if arguments.steps:
         changes["epochs"] = 0
     task.recipe = dataclasses.replace(task.recipe, **changes)
@@ -61,17 +61,24 @@ def make_task(arguments: argparse.Namespace) -> Task:
 
 
 def make_optimizer(task: Task, arguments: argparse.Namespace) -> Optimizer:
-    names = ("momentum", "nesterov", "betas")
-    changes = {name: x for name in names if (x := getattr(arguments, name)) is not None}
+    changes = given(arguments, OPTIMIZER_OPTIONS)
     for name in changes.keys() - inspect.signature(task.make_optimizer).parameters.keys():
         raise ValueError(f"the optimizer of {arguments.task} has no --{name}")
-    return task.make_optimizer(lr=task.recipe.lr, **changes)
+    optimizer = task.make_optimizer(lr=task.recipe.lr, **changes)
+    if arguments.method == "demo":
+        return demo_in_place_of(optimizer, **method_options(arguments))
+    return optimizer
 
 
 def make_hook(task: Task, optimizer: Optimizer, arguments: argparse.Namespace) -> Hook:
     local_clip = task.recipe.local_clip or None
     if arguments.method in BASELINES:
         return BaselineHook(task.model, arguments.method, arguments.powersgd_rank, local_clip)
+    if arguments.method == "demo":
+        return DeMoHook(task.model, optimizer, local_clip)
+    if arguments.method == "diloco":
+        options = method_options(arguments)
+        return DiLoCoHook(task.model, optimizer, local_clip, task.steps, **options)
     return SparseHook(
         task.model,
         None if arguments.plain else optimizer,

@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import statistics
+from itertools import pairwise
 
 import pytest
 import torch
@@ -22,6 +24,17 @@ from support.data import write_all
 from support.programs import torchrun
 from support.promises import assert_kept, assert_nothing_lost, assert_same_bits, trace
 from tasks import TASKS
+
+# The start of a long run, so that the rate stays high and there is one test.
+BRIEFLY = "--steps 1000 --max-steps 16 --warmup 0 --batch-size 8 --lr 0.02"
+# What else it takes for the loss to fall by half or more.
+TO_LEARN = {
+    "lstm-wikitext2": "--lr 4 --max-steps 40",
+    "lstm-imdb": "--lr 1",
+    "ncf-movielens": "--lr 0.05 --max-steps 32",
+    "transformer-wikitext2": "--lr 0.01 --max-steps 24",
+    "cnn-cifar10": "--lr 0.05 --max-steps 20",
+}
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +73,19 @@ def test_the_models_have_the_papers_sizes():
     assert [sum(p.numel() for p in m.parameters()) for m in models] == [11_173_962, 31_832_577]
 
 
+def assert_learnt(lines):
+    assert statistics.fmean(line["loss"] for line in lines[-4:]) < 0.75 * lines[0]["loss"]
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_trains_and_is_scored(pair, data, tmp_path, task):
-    assert not any(pair.run(2, run_script, command(data, tmp_path, task, "--steps 2")))
-    settings, (first, last) = read_run(tmp_path)
-    assert (settings["task"], settings["ranks"], last["step"]) == (task, 2, 2)
-    assert first["density"] == pytest.approx(0.01, rel=0.01)
+    more = f"{BRIEFLY} {TO_LEARN.get(task, '')}"
+    assert not any(pair.run(2, run_script, command(data, tmp_path, task, more)))
+    settings, lines = read_run(tmp_path)
+    first, last = lines[0], lines[-1]
+    assert (settings["task"], settings["ranks"], last["step"]) == (task, 2, len(lines))
+    assert_learnt(lines)
+    assert 0.0095 <= first["density"] <= 0.0101
     positive = ["loss", "residual_norm", "bytes", "compute_seconds", "exchange_seconds"]
     assert all(last[name] > 0 for name in [*positive, "selection_seconds"])
     assert last.keys() & {"accuracy", "perplexity", "hit_rate"}
@@ -73,7 +93,14 @@ def test_every_task_trains_and_is_scored(pair, data, tmp_path, task):
 
 @pytest.mark.parametrize(
     ("task", "method"),
-    [("resnet8-cifar10", "exdyna"), ("ncf-movielens", "powersgd"), ("lstm-wikitext2", "fp16")],
+    [
+        ("resnet8-cifar10", "exdyna"),
+        ("ncf-movielens", "powersgd"),
+        ("lstm-wikitext2", "fp16"),
+        ("transformer-wikitext2", "demo"),
+        ("transformer-wikitext2", "diloco --inner-steps 2"),
+        ("resnet8-cifar10", "diloco --inner-steps 2"),
+    ],
 )
 def test_a_resumed_run_is_the_same_run(pair, data, tmp_path, task, method):
     def run(name, more=""):
@@ -88,6 +115,60 @@ def test_a_resumed_run_is_the_same_run(pair, data, tmp_path, task, method):
     whole, parts = without_times(tmp_path / "whole"), without_times(tmp_path / "parts")
     assert len(whole) > 4
     assert whole[:2] + whole[3:] == parts[:2] + parts[3:]  # step 3 has one more test
+
+
+def final_weights(group, line):
+    arguments = options.parse_arguments(line.split())
+    run = train.prepare(arguments, torch.device("cpu"))
+    run.train(arguments.max_steps or run.task.steps)
+    return torch.nn.utils.parameters_to_vector(run.task.model.parameters()).detach()
+
+
+def test_demo_learns_alike_on_all_ranks_and_counts_packed_bytes(pair, data, tmp_path):
+    more = f"{BRIEFLY} --method demo --demo-topk 3 --demo-chunk 1 --lr 0.004"
+    line = command(data, tmp_path / "whole", "transformer-wikitext2", more)
+    pair.run(2, final_weights, f"{line} --max-steps 1")
+    settings, [only] = read_run(tmp_path / "whole")
+    assert (only["density"], only["bytes"]) == (1, 2 * settings["parameters"])  # no positions
+
+    line = f"{line} --demo-chunk 64 --max-steps 32 --output {tmp_path}"
+    assert torch.equal(*pair.run(2, final_weights, line))
+    lines = read_run(tmp_path)[1]
+    assert_learnt(lines)
+    # Chunks, by the bits of a position: 64 x 64, positions' 20 x 64, 10 words' and vectors'.
+    chunks = {12: 24, 11: 1, 10: 1, 6: 28}
+    assert lines[0]["bytes"] == math.ceil(sum(3 * n * (b + 16) for b, n in chunks.items()) / 8)
+
+
+def test_demo_refuses_what_it_cannot_do(pair, data, tmp_path, capsys):
+    line = command(data, tmp_path, "cnn-cifar10", "--method demo")
+    assert "cannot train a CNN" in pair.run(2, run_script, line)[0]
+    for option, message in [("--momentum", "has no --momentum"), ("--outer-lr", "method diloco")]:
+        with pytest.raises(SystemExit):
+            options.parse_arguments([*line.split(), option, "0"])
+        assert message in capsys.readouterr().err
+
+
+def test_diloco_with_one_inner_step_is_nesterov_sgd(pair, data, tmp_path):
+    def weights(name, more):
+        line = command(data, tmp_path / name, "lstm-imdb", f"--steps 4 --lr 0.2 {more}")
+        return pair.run(2, final_weights, line)[0]
+
+    diloco = weights("diloco", "--method diloco --inner-steps 1 --outer-lr 0.5")
+    dense = weights("dense", "--method dense --momentum 0.9 --nesterov --lr 0.1")
+    start = weights("start", "--method dense --lr 0")
+    assert (diloco - dense).norm() < 0.02 * (start - dense).norm()  # bfloat16's error
+
+
+def test_diloco_scores_only_what_the_ranks_have_agreed(pair, data, tmp_path):
+    more = "--method diloco --inner-steps 3 --steps 7"
+    line = command(data, tmp_path, "transformer-wikitext2", more)
+    assert torch.equal(*pair.run(2, final_weights, line))
+    settings, lines = read_run(tmp_path)
+    sent = {line["step"]: line["bytes"] for line in lines if line["bytes"]}
+    assert sent == dict.fromkeys([3, 6, 7], 2 * settings["parameters"])
+    changed = [b["step"] for a, b in pairwise(lines) if a["perplexity"] != b["perplexity"]]
+    assert changed == [3, 6, 7]
 
 
 def test_a_runs_folder_is_never_overwritten(data, tmp_path):
