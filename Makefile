@@ -3,8 +3,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 C_FILES := $(wildcard csrc/*.c csrc/simd/*.c)
-C_HEADERS := $(wildcard csrc/*.h csrc/simd/*.h csrc/simd/*.inc)
-C_OTHERS := $(wildcard csrc/cuda/* tests/c/*)
+C_HEADERS := $(wildcard csrc/*.h csrc/simd/*.h csrc/simd/*.inc csrc/cuda/*.h)
+C_OTHERS := $(wildcard csrc/cuda/*.cu* tests/c/*)
 
 ifeq ($(VENV),no)
 RUN := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON)
@@ -65,6 +65,7 @@ C_FLAGS = -std=c11 -Icsrc -isystem $(PYTHON_HEADERS) -DPy_LIMITED_API=0x030F0000
 lint: .venv/installed-full
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(C_HEADERS) $(C_OTHERS)
 	$(BIN)/clang-tidy --quiet $(C_FILES) -- $(C_FLAGS)

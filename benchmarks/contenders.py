@@ -17,7 +17,8 @@ from torch.types import Device
 
 import sparsegrad
 from common import seconds, start_together
-from sparsegrad import gloo, methods, ops
+from sparsegrad import methods, ops
+from sparsegrad.comm import gloo
 from workloads import Source
 
 FLOOR = "no exchange"

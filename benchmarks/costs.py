@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from sparsegrad import routes
-from sparsegrad.agreement import MOST_RANKS_IN_ONE_ROUND
-from sparsegrad.exchange import MOST_RANKS_GATHERED_AT_ONCE
+from sparsegrad.comm import routes
+from sparsegrad.comm.exchange import MOST_RANKS_GATHERED_AT_ONCE
+from sparsegrad.core.agreement import MOST_RANKS_IN_ONE_ROUND
 from sparsegrad.methods.exdyna import HEADROOM, LADDER
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment, as_table

@@ -35,14 +35,14 @@ static void measure_slices(int64_t first, int64_t stop, void *batch) {
 }
 
 // Threads measure the slices, and one adds them up in order, so the bits never depend on how many.
-void sg_measure(const sg_model *model, sg_moments *moments) {
-    for (int64_t i = 0; i < model->piece_count; i++) moments[i] = (sg_moments){0, 0, 0};
+void sg_measure(const sg_flat *flat, sg_moments *moments) {
+    for (int64_t i = 0; i < flat->piece_count; i++) moments[i] = (sg_moments){0, 0, 0};
     measured batch[SLICES_AT_ONCE];
-    for (sg_walk walk = {model->pieces, 0, model->length}; walk.next < walk.stop;) {
+    for (sg_walk walk = {flat->pieces, 0, flat->length}; walk.next < walk.stop;) {
         int64_t start = walk.next, count = 0;
         while (count < SLICES_AT_ONCE &&
                sg_next_slice(&walk, LONGEST_MEASURED, &batch[count].slice)) {
-            batch[count++].total = &moments[walk.piece - model->pieces];
+            batch[count++].total = &moments[walk.piece - flat->pieces];
         }
         sg_share_out(count, walk.next - start, measure_slices, batch);
         for (const measured *one = batch; one < batch + count; one++) {
@@ -66,8 +66,8 @@ static void accumulate_run(int64_t first, int64_t stop, void *job) {
     }
 }
 
-void sg_accumulate(const sg_model *model, float factor) {
-    sg_share_out(model->length, model->length, accumulate_run, &(pass){model->pieces, factor});
+void sg_accumulate(const sg_flat *flat, float factor) {
+    sg_share_out(flat->length, flat->length, accumulate_run, &(pass){flat->pieces, factor});
 }
 
 static void release_run(int64_t first, int64_t stop, void *job) {
@@ -81,6 +81,6 @@ static void release_run(int64_t first, int64_t stop, void *job) {
     }
 }
 
-void sg_release(const sg_model *model, float scale) {
-    sg_share_out(model->length, model->length, release_run, &(pass){model->pieces, scale});
+void sg_release(const sg_flat *flat, float scale) {
+    sg_share_out(flat->length, flat->length, release_run, &(pass){flat->pieces, scale});
 }

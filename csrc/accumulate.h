@@ -5,12 +5,12 @@
 #include "simd/kernels.h"
 
 // The moments of each piece, which are finite exactly when all its entries are. Changes nothing.
-void sg_measure(const sg_model *model, sg_moments *moments);
+void sg_measure(const sg_flat *flat, sg_moments *moments);
 
 // residual += factor * gradient, and gradient = 0.
-void sg_accumulate(const sg_model *model, float factor);
+void sg_accumulate(const sg_flat *flat, float factor);
 
 // gradient = scale * residual. The residual keeps what the gradient's format cannot hold.
-void sg_release(const sg_model *model, float scale);
+void sg_release(const sg_flat *flat, float scale);
 
 #endif

@@ -1,8 +1,8 @@
-// Running the momentum of late entries forward. sparsegrad/catchup.py derives the coefficients.
+// Running the momentum of delayed entries forward. optimizers/catchup.py derives the coefficients.
 #ifndef SG_CATCHUP_H
 #define SG_CATCHUP_H
 
-#include "model.h"
+#include "flat.h"
 
 typedef struct {
     float kept, travel, rate;
@@ -10,19 +10,19 @@ typedef struct {
     float shrink, epsilon;  // for Adam
 } sg_coefficients;
 
-// The pieces of these models have an optimizer's tensors where gradients would be.
+// The pieces of these views have an optimizer's tensors where gradients would be.
 typedef struct {
-    const sg_model *weights, *momenta;
-    const sg_model *variances;  // NULL for SGD
-    float *peaks;               // room for a number for each piece
-    const int64_t *positions;   // ascending
+    const sg_flat *weights, *momenta;
+    const sg_flat *variances;  // NULL for SGD
+    float *peaks;              // room for a number for each piece
+    const int64_t *positions;  // ascending
     const int32_t *rows;  // for each position, its coefficients in `table`; negative to skip it
     int64_t count;
     const sg_coefficients *table;
     int64_t table_rows;
-} sg_late;
+} sg_delayed;
 
-sg_error sg_catch_up(const sg_late *late);
+sg_error sg_catch_up(const sg_delayed *delayed);
 
 // What it does to one piece or entry, here and on a GPU.
 

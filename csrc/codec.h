@@ -3,7 +3,7 @@
 #ifndef SG_CODEC_H
 #define SG_CODEC_H
 
-#include "model.h"
+#include "flat.h"
 
 typedef struct {
     const sg_segment *segments;

@@ -2,7 +2,7 @@
 #ifndef SG_ESTIMATE_H
 #define SG_ESTIMATE_H
 
-#include "model.h"
+#include "flat.h"
 
 #define SG_MOST_SAMPLES 16384
 

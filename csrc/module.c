@@ -7,6 +7,7 @@
 #include "accumulate.h"
 #include "catchup.h"
 #include "codec.h"
+#include "cuda/constants.h"
 #include "merge.h"
 #include "norms.h"
 #include "parallel.h"
@@ -14,7 +15,7 @@
 #include "select.h"
 #include "tensor.h"
 
-#define MODEL_CAPSULE "sparsegrad.model"
+#define FLAT_CAPSULE "sparsegrad.flat"
 #define WRONG_LENGTH "a tensor has the wrong length"
 
 #define FUNCTION(name) static PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
@@ -61,29 +62,29 @@ static int as_table(PyObject *from, void *to) {
 }
 
 typedef struct {
-    sg_model model;
+    sg_flat flat;
     PyObject *buffers;  // keeps the pieces' memory alive
     sg_piece pieces[];
 } binding;
 
-static int as_model(PyObject *from, void *to) {
-    const binding *bound = PyCapsule_GetPointer(from, MODEL_CAPSULE);
-    if (bound) *(sg_model *)to = bound->model;
+static int as_flat(PyObject *from, void *to) {
+    const binding *bound = PyCapsule_GetPointer(from, FLAT_CAPSULE);
+    if (bound) *(sg_flat *)to = bound->flat;
     return bound != NULL;
 }
 
 typedef struct {
-    sg_model model;
+    sg_flat flat;
     sg_piece only_piece;
-} model_or_vector;
+} flat_or_vector;
 
-static int as_model_or_vector(PyObject *from, void *to) {
-    model_or_vector *source = to;
-    if (PyCapsule_IsValid(from, MODEL_CAPSULE)) return as_model(from, &source->model);
+static int as_flat_or_vector(PyObject *from, void *to) {
+    flat_or_vector *source = to;
+    if (PyCapsule_IsValid(from, FLAT_CAPSULE)) return as_flat(from, &source->flat);
     sg_tensor vector;
     if (!as_floats(from, &vector)) return 0;
     source->only_piece = (sg_piece){0, vector.length, NULL, vector.data, vector.dtype};
-    source->model = (sg_model){&source->only_piece, 1, vector.length};
+    source->flat = (sg_flat){&source->only_piece, 1, vector.length};
     return 1;
 }
 
@@ -139,7 +140,7 @@ FUNCTION(prefer_huge_pages) {
 // Whole passes.
 
 static void unbind(PyObject *capsule) {
-    binding *bound = PyCapsule_GetPointer(capsule, MODEL_CAPSULE);
+    binding *bound = PyCapsule_GetPointer(capsule, FLAT_CAPSULE);
     Py_DECREF(bound->buffers);
     PyMem_Free(bound);
 }
@@ -149,7 +150,7 @@ static bool add_piece(binding *bound, const sg_place *place, const sg_tensor *re
     sg_tensor bucket;
     PyObject *capsule = PyTuple_GetItem(buckets, place->bucket);
     if (!capsule || !as_floats(capsule, &bucket)) return false;
-    sg_error error = sg_add_piece(&bound->model, bound->pieces, place, residual, &bucket);
+    sg_error error = sg_add_piece(&bound->flat, bound->pieces, place, residual, &bucket);
     if (error) fail(error);
     return !error;
 }
@@ -163,12 +164,12 @@ FUNCTION(bind) {
     }
     binding *bound = PyMem_Malloc(sizeof(binding) + (size_t)table.length * sizeof(sg_piece));
     if (!bound) return PyErr_NoMemory();
-    PyObject *capsule = PyCapsule_New(bound, MODEL_CAPSULE, unbind);
+    PyObject *capsule = PyCapsule_New(bound, FLAT_CAPSULE, unbind);
     if (!capsule) {
         PyMem_Free(bound);
         return NULL;
     }
-    bound->model = (sg_model){bound->pieces, 0, 0};
+    bound->flat = (sg_flat){bound->pieces, 0, 0};
     bound->buffers = Py_NewRef(args);
     for (int64_t i = 0; capsule && i < table.length; i++) {
         if (!add_piece(bound, (sg_place *)table.data + i, &residual, buckets)) Py_CLEAR(capsule);
@@ -177,43 +178,43 @@ FUNCTION(bind) {
 }
 
 FUNCTION(measure) {
-    sg_model model;
+    sg_flat flat;
     sg_tensor moments;
-    if (!PyArg_ParseTuple(args, "O&O&", as_model, &model, as_float64, &moments)) return NULL;
-    if (moments.length != 3 * model.piece_count) return fail(WRONG_LENGTH);
-    WITHOUT_GIL(sg_measure(&model, moments.data));
+    if (!PyArg_ParseTuple(args, "O&O&", as_flat, &flat, as_float64, &moments)) return NULL;
+    if (moments.length != 3 * flat.piece_count) return fail(WRONG_LENGTH);
+    WITHOUT_GIL(sg_measure(&flat, moments.data));
     return done(NULL);
 }
 
 FUNCTION(accumulate) {
-    sg_model model;
+    sg_flat flat;
     float factor;
-    if (!PyArg_ParseTuple(args, "O&f", as_model, &model, &factor)) return NULL;
-    WITHOUT_GIL(sg_accumulate(&model, factor));
+    if (!PyArg_ParseTuple(args, "O&f", as_flat, &flat, &factor)) return NULL;
+    WITHOUT_GIL(sg_accumulate(&flat, factor));
     return done(NULL);
 }
 
 FUNCTION(release) {
-    sg_model model;
+    sg_flat flat;
     float scale;
-    if (!PyArg_ParseTuple(args, "O&f", as_model, &model, &scale)) return NULL;
-    WITHOUT_GIL(sg_release(&model, scale));
+    if (!PyArg_ParseTuple(args, "O&f", as_flat, &flat, &scale)) return NULL;
+    WITHOUT_GIL(sg_release(&flat, scale));
     return done(NULL);
 }
 
 // Selection.
 
-static PyObject *run_selection(const sg_model *model, const sg_selection *selection,
+static PyObject *run_selection(const sg_flat *flat, const sg_selection *selection,
                                const sg_tensor *positions) {
     int64_t count, words;
-    sg_error error = sg_select_sizes(model->length, selection, &count, &words);
+    sg_error error = sg_select_sizes(flat->length, selection, &count, &words);
     if (error) return fail(error);
     if (positions->length != count) return fail(WRONG_LENGTH);
     void *scratch = PyMem_Malloc(8 * (size_t)words);
     if (!scratch) return PyErr_NoMemory();
     prefer_huge_pages(scratch, 8 * words);
     prefer_huge_pages(positions->data, 8 * count);
-    WITHOUT_GIL(sg_select(model, selection, positions->data, scratch));
+    WITHOUT_GIL(sg_select(flat, selection, positions->data, scratch));
     PyMem_Free(scratch);
     return done(NULL);
 }
@@ -229,55 +230,55 @@ FUNCTION(count_selected) {
 }
 
 FUNCTION(select) {
-    sg_model model;
+    sg_flat flat;
     sg_tensor table, positions;
     long long owner;
     int accumulate;
     float factor;
-    if (!PyArg_ParseTuple(args, "O&O&LpfO&", as_model, &model, as_table, &table, &owner,
-                          &accumulate, &factor, as_int64, &positions)) {
+    if (!PyArg_ParseTuple(args, "O&O&LpfO&", as_flat, &flat, as_table, &table, &owner, &accumulate,
+                          &factor, as_int64, &positions)) {
         return NULL;
     }
     sg_selection selection = {table.data, table.length, owner, accumulate, factor};
-    return run_selection(&model, &selection, &positions);
+    return run_selection(&flat, &selection, &positions);
 }
 
 FUNCTION(topk) {
-    model_or_vector source;
+    flat_or_vector source;
     sg_tensor positions;
-    if (!PyArg_ParseTuple(args, "O&O&", as_model_or_vector, &source, as_int64, &positions)) {
+    if (!PyArg_ParseTuple(args, "O&O&", as_flat_or_vector, &source, as_int64, &positions)) {
         return NULL;
     }
-    sg_segment whole = {0, source.model.length, positions.length, 0};
-    return run_selection(&source.model, &(sg_selection){&whole, 1, 0, false, 0}, &positions);
+    sg_segment whole = {0, source.flat.length, positions.length, 0};
+    return run_selection(&source.flat, &(sg_selection){&whole, 1, 0, false, 0}, &positions);
 }
 
 FUNCTION(count_reaching) {
-    model_or_vector source;
+    flat_or_vector source;
     sg_tensor thresholds, counts;
-    if (!PyArg_ParseTuple(args, "O&O&O&", as_model_or_vector, &source, as_float32, &thresholds,
+    if (!PyArg_ParseTuple(args, "O&O&O&", as_flat_or_vector, &source, as_float32, &thresholds,
                           as_int64, &counts)) {
         return NULL;
     }
     if (counts.length != thresholds.length) return fail(WRONG_LENGTH);
-    WITHOUT_GIL(sg_count_reaching(&source.model, thresholds.data, counts.length, counts.data));
+    WITHOUT_GIL(sg_count_reaching(&source.flat, thresholds.data, counts.length, counts.data));
     return done(NULL);
 }
 
 // Gather and scatter.
 
 static PyObject *move(PyObject *args, sg_move what) {
-    sg_model model;
+    sg_flat flat;
     sg_tensor positions, values;
     float scale = 1;
-    if (!PyArg_ParseTuple(args, "O&O&O&|f", as_model, &model, as_int64, &positions, as_floats,
+    if (!PyArg_ParseTuple(args, "O&O&O&|f", as_flat, &flat, as_int64, &positions, as_floats,
                           &values, &scale)) {
         return NULL;
     }
     if (values.length != positions.length) return fail("expected one value for each position");
     sg_sparse list = {positions.data, values.data, values.dtype, positions.length};
     sg_error error;
-    WITHOUT_GIL(error = sg_move_values(&model, &list, what, scale));
+    WITHOUT_GIL(error = sg_move_values(&flat, &list, what, scale));
     return done(error);
 }
 
@@ -287,19 +288,12 @@ FUNCTION(write) { return move(args, SG_WRITE); }
 FUNCTION(add) { return move(args, SG_ADD); }
 FUNCTION(deliver) { return move(args, SG_DELIVER); }
 
-FUNCTION(sign_zeros) {
-    sg_model model;
-    if (!PyArg_ParseTuple(args, "O&", as_model, &model)) return NULL;
-    sg_sign_zeros(&model);
-    return done(NULL);
-}
-
 FUNCTION(catch_up) {
     sg_tensor positions, rows, table, peaks;
-    sg_model weights, momenta, variances = {0};
+    sg_flat weights, momenta, variances = {0};
     if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&|O&", as_int64, &positions, as_int32, &rows,
-                          as_float32, &table, as_float32, &peaks, as_model, &weights, as_model,
-                          &momenta, as_model, &variances)) {
+                          as_float32, &table, as_float32, &peaks, as_flat, &weights, as_flat,
+                          &momenta, as_flat, &variances)) {
         return NULL;
     }
     const int64_t columns = sizeof(sg_coefficients) / sizeof(float);
@@ -307,17 +301,17 @@ FUNCTION(catch_up) {
         peaks.length != weights.piece_count) {
         return fail(WRONG_LENGTH);
     }
-    sg_late late = {.weights = &weights,
-                    .momenta = &momenta,
-                    .variances = variances.pieces ? &variances : NULL,
-                    .peaks = peaks.data,
-                    .positions = positions.data,
-                    .rows = rows.data,
-                    .count = rows.length,
-                    .table = table.data,
-                    .table_rows = table.length / columns};
+    sg_delayed delayed = {.weights = &weights,
+                          .momenta = &momenta,
+                          .variances = variances.pieces ? &variances : NULL,
+                          .peaks = peaks.data,
+                          .positions = positions.data,
+                          .rows = rows.data,
+                          .count = rows.length,
+                          .table = table.data,
+                          .table_rows = table.length / columns};
     sg_error error;
-    WITHOUT_GIL(error = sg_catch_up(&late));
+    WITHOUT_GIL(error = sg_catch_up(&delayed));
     return done(error);
 }
 
@@ -463,41 +457,49 @@ FUNCTION(balance_blocks) {
 #define ENTRY(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
-    ENTRY(isa),
-    ENTRY(supported_isa),
-    ENTRY(use_isa),
-    ENTRY(use_pool),
-    ENTRY(threads),
-    ENTRY(prefer_huge_pages),
-    ENTRY(bind),
-    ENTRY(measure),
-    ENTRY(accumulate),
-    ENTRY(release),
-    ENTRY(count_selected),
-    ENTRY(select),
-    ENTRY(topk),
-    ENTRY(count_reaching),
-    ENTRY(read),
-    ENTRY(take),
-    ENTRY(write),
-    ENTRY(add),
-    ENTRY(deliver),
-    ENTRY(sign_zeros),
-    ENTRY(catch_up),
-    ENTRY(merge),
-    ENTRY(average),
-    ENTRY(norms),
-    ENTRY(pool_norms),
-    ENTRY(coded_sizes),
-    ENTRY(encode),
-    ENTRY(decode),
-    ENTRY(plan_deft),
-    ENTRY(balance_blocks),
-    {NULL, NULL, 0, NULL},
+    ENTRY(isa),         ENTRY(supported_isa),  ENTRY(use_isa),
+    ENTRY(use_pool),    ENTRY(threads),        ENTRY(prefer_huge_pages),
+    ENTRY(bind),        ENTRY(measure),        ENTRY(accumulate),
+    ENTRY(release),     ENTRY(count_selected), ENTRY(select),
+    ENTRY(topk),        ENTRY(count_reaching), ENTRY(read),
+    ENTRY(take),        ENTRY(write),          ENTRY(add),
+    ENTRY(deliver),     ENTRY(catch_up),       ENTRY(merge),
+    ENTRY(average),     ENTRY(norms),          ENTRY(pool_norms),
+    ENTRY(coded_sizes), ENTRY(encode),         ENTRY(decode),
+    ENTRY(plan_deft),   ENTRY(balance_blocks), {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "sparsegrad._core", .m_size = -1,
                                  .m_methods = functions};
 
+#define CONSTANT(name) {#name, SG_##name}
+
+static const struct {
+    const char *name;
+    long value;
+} constants[] = {
+    CONSTANT(PEAK_SAMPLES),
+    CONSTANT(PEAK_STRIDE),
+    CONSTANT(LEAST_NORM),
+    CONSTANT(READ),
+    CONSTANT(TAKE),
+    CONSTANT(WRITE),
+    CONSTANT(ADD),
+    CONSTANT(DELIVER),
+    CONSTANT(CUDA_THREADS),
+    CONSTANT(CUDA_TILE),
+    CONSTANT(CUDA_DIGIT_BITS),
+    CONSTANT(CUDA_SEARCH_WORDS),
+    CONSTANT(CUDA_DAMAGED_MESSAGE),
+    CONSTANT(CUDA_BAD_POSITIONS),
+};
+
 // NOLINTNEXTLINE(misc-use-internal-linkage): Python looks it up by name
-PyMODINIT_FUNC PyInit__core(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__core(void) {
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++) {
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value))
+            Py_CLEAR(module);
+    }
+    return module;
+}

@@ -3,7 +3,7 @@
 #ifndef SG_PARTITION_H
 #define SG_PARTITION_H
 
-#include "model.h"
+#include "flat.h"
 
 typedef struct {
     const int64_t *sizes;  // of each layer

@@ -13,8 +13,8 @@ sg_error sg_check_positions(const int64_t *positions, int64_t count, int64_t sta
     return signs >> 63 ? "positions must ascend strictly" : NULL;
 }
 
-SG_INLINE void visit(const sg_model *model, sg_sparse list, sg_move what, float scale) {
-    const sg_piece *next = model->pieces;
+SG_INLINE void visit(const sg_flat *flat, sg_sparse list, sg_move what, float scale) {
+    const sg_piece *next = flat->pieces;
     for (int64_t i = 0; i < list.count;) {
         next = sg_seek(next, list.positions[i]);
         const sg_piece piece = *next;
@@ -29,7 +29,7 @@ SG_INLINE void visit(const sg_model *model, sg_sparse list, sg_move what, float 
 }
 
 typedef struct {
-    const sg_model *model;
+    const sg_flat *flat;
     const sg_sparse *list;
     sg_move what;
     float scale;
@@ -40,22 +40,18 @@ static void move_run(int64_t first, int64_t stop, void *job) {
     sg_sparse run = {own.list->positions + first, sg_at(own.list->values, own.list->dtype, first),
                      own.list->dtype, stop - first};
     switch (own.what) {  // a constant, so that each gets a loop of its own
-        case SG_READ: visit(own.model, run, SG_READ, own.scale); break;
-        case SG_TAKE: visit(own.model, run, SG_TAKE, own.scale); break;
-        case SG_WRITE: visit(own.model, run, SG_WRITE, own.scale); break;
-        case SG_ADD: visit(own.model, run, SG_ADD, own.scale); break;
-        case SG_DELIVER: visit(own.model, run, SG_DELIVER, own.scale); break;
+        case SG_READ: visit(own.flat, run, SG_READ, own.scale); break;
+        case SG_TAKE: visit(own.flat, run, SG_TAKE, own.scale); break;
+        case SG_WRITE: visit(own.flat, run, SG_WRITE, own.scale); break;
+        case SG_ADD: visit(own.flat, run, SG_ADD, own.scale); break;
+        case SG_DELIVER: visit(own.flat, run, SG_DELIVER, own.scale); break;
     }
 }
 
-sg_error sg_move_values(const sg_model *model, const sg_sparse *list, sg_move what, float scale) {
-    sg_error error = sg_check_positions(list->positions, list->count, 0, model->length);
+sg_error sg_move_values(const sg_flat *flat, const sg_sparse *list, sg_move what, float scale) {
+    sg_error error = sg_check_positions(list->positions, list->count, 0, flat->length);
     if (error) return error;
-    moves job = {model, list, what, scale};
+    moves job = {flat, list, what, scale};
     sg_share_out(list->count, SG_COST_OF_A_MISS * list->count, move_run, &job);
     return NULL;
-}
-
-void sg_sign_zeros(const sg_model *model) {
-    for (int64_t i = 0; i < model->piece_count; i++) sg_sign_zero(&model->pieces[i]);
 }

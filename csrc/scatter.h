@@ -2,7 +2,7 @@
 #ifndef SG_SCATTER_H
 #define SG_SCATTER_H
 
-#include "model.h"
+#include "flat.h"
 
 // A sparse vector. Positions ascend strictly.
 typedef struct {
@@ -20,10 +20,7 @@ typedef enum {
     SG_DELIVER,  // gradient = scale * values; the residual gains what the gradient cannot hold
 } sg_move;
 
-sg_error sg_move_values(const sg_model *model, const sg_sparse *list, sg_move what, float scale);
-
-// Makes the last entry of each piece's gradient -0.0 if it is zero.
-void sg_sign_zeros(const sg_model *model);
+sg_error sg_move_values(const sg_flat *flat, const sg_sparse *list, sg_move what, float scale);
 
 // Whether positions ascend strictly inside [start, stop), where `start` is not negative.
 sg_error sg_check_positions(const int64_t *positions, int64_t count, int64_t start, int64_t stop);
@@ -48,13 +45,6 @@ SG_INLINE void sg_move_value(const sg_piece *piece, const sg_sparse *list, int64
     if (what == SG_DELIVER) {
         float rest = sg_hand_over(piece, at, sg_load(list->values, list->dtype, i), scale);
         if (rest != 0) *owed += rest;  // mostly zero, which spares a second cache miss
-    }
-}
-
-SG_INLINE void sg_sign_zero(const sg_piece *piece) {
-    int64_t last = piece->length - 1;
-    if (last >= 0 && sg_key_of(sg_load(piece->gradient, piece->dtype, last)) == 0) {
-        sg_store(piece->gradient, piece->dtype, last, -0.0F);
     }
 }
 

@@ -172,9 +172,9 @@ static void collect(tile *marked, bool gathered, candidates *found, sg_key *floo
     if (found->count + SG_TILE > room_for(quota)) *floor = cut(found, quota, found->positions) + 1;
 }
 
-static void rescan(const sg_model *model, const sg_segment *segment, candidates *found) {
+static void rescan(const sg_flat *flat, const sg_segment *segment, candidates *found) {
     found->count = found->ties = 0;
-    sg_walk walk = {model->pieces, segment->start, segment->start + segment->length};
+    sg_walk walk = {flat->pieces, segment->start, segment->start + segment->length};
     for (tile one = {.segment = segment}; sg_next_slice(&walk, SG_TILE, &one.slice);) {
         mark_tile(&one);
         collect(&one, false, found, &one.floor);
@@ -216,7 +216,7 @@ sg_error sg_select_sizes(int64_t length, const sg_selection *selection, int64_t 
     return NULL;
 }
 
-void sg_select(const sg_model *model, const sg_selection *selection, int64_t *positions,
+void sg_select(const sg_flat *flat, const sg_selection *selection, int64_t *positions,
                void *scratch) {
     workspace *space = scratch;
     int64_t room = room_for(largest_quota(selection)), threads = sg_threads();
@@ -225,10 +225,10 @@ void sg_select(const sg_model *model, const sg_selection *selection, int64_t *po
     tiling rest = {.upcoming = selection->segments,
                    .end = selection->segments + selection->segment_count,
                    .owner = selection->owner,
-                   .length = model->length,
+                   .length = flat->length,
                    .factor = selection->accumulate ? &selection->factor : NULL,
                    .drawn = &space->drawn,
-                   .walk = {model->pieces, 0, 0}};
+                   .walk = {flat->pieces, 0, 0}};
 
     // A lone thread collects each tile at once, while it is still in cache.
     int64_t most = threads == 1 ? 1 : sg_min(MOST_TILES, TILES_A_THREAD * threads);
@@ -248,7 +248,7 @@ void sg_select(const sg_model *model, const sg_selection *selection, int64_t *po
             bool gathered = count > 1 && one->count <= MOST_GATHERED;
             collect(one, gathered, &found, segment == rest.segment ? &rest.floor : &one->floor);
             if (one->slice.start + one->slice.length < segment->start + segment->length) continue;
-            if (found.count < segment->quota) rescan(model, segment, &found);
+            if (found.count < segment->quota) rescan(flat, segment, &found);
             cut(&found, segment->quota, positions);
             positions += segment->quota;
             found.count = found.ties = 0;
@@ -280,9 +280,9 @@ static void count_run(int64_t first, int64_t stop, void *job) {
     }
 }
 
-void sg_count_reaching(const sg_model *model, const float *thresholds, int64_t threshold_count,
+void sg_count_reaching(const sg_flat *flat, const float *thresholds, int64_t threshold_count,
                        int64_t *counts) {
     for (int64_t i = 0; i < threshold_count; i++) counts[i] = 0;
-    census job = {model->pieces, thresholds, threshold_count, counts};
-    sg_share_out(model->length, model->length * threshold_count, count_run, &job);
+    census job = {flat->pieces, thresholds, threshold_count, counts};
+    sg_share_out(flat->length, flat->length * threshold_count, count_run, &job);
 }

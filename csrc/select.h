@@ -2,7 +2,7 @@
 #ifndef SG_SELECT_H
 #define SG_SELECT_H
 
-#include "model.h"
+#include "flat.h"
 
 typedef struct {
     const sg_segment *segments;  // those of `owner` must ascend without overlap
@@ -18,11 +18,11 @@ sg_error sg_select_sizes(int64_t length, const sg_selection *selection, int64_t 
 
 // For a checked selection: the positions of the `quota` largest magnitudes in each of the owner's
 // segments, ascending. Ties go to the lower position.
-void sg_select(const sg_model *model, const sg_selection *selection, int64_t *positions,
+void sg_select(const sg_flat *flat, const sg_selection *selection, int64_t *positions,
                void *scratch);
 
 // counts[i] = the number of entries whose magnitude reaches that of thresholds[i].
-void sg_count_reaching(const sg_model *model, const float *thresholds, int64_t threshold_count,
+void sg_count_reaching(const sg_flat *flat, const float *thresholds, int64_t threshold_count,
                        int64_t *counts);
 
 #endif

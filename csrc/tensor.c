@@ -62,15 +62,15 @@ static bool lies_inside(int64_t offset, int64_t length, const sg_tensor *tensor)
     return offset >= 0 && length >= 0 && length <= tensor->length - offset;
 }
 
-sg_error sg_add_piece(sg_model *model, sg_piece *pieces, const sg_place *place,
+sg_error sg_add_piece(sg_flat *flat, sg_piece *pieces, const sg_place *place,
                       const sg_tensor *residual, const sg_tensor *bucket) {
     if (!lies_inside(place->residual_offset, place->length, residual) ||
         !lies_inside(place->bucket_offset, place->length, bucket)) {
         return "a piece lies outside its buffer";
     }
-    pieces[model->piece_count++] =
-        (sg_piece){model->length, place->length, (float *)residual->data + place->residual_offset,
+    pieces[flat->piece_count++] =
+        (sg_piece){flat->length, place->length, (float *)residual->data + place->residual_offset,
                    sg_at(bucket->data, bucket->dtype, place->bucket_offset), bucket->dtype};
-    model->length += place->length;
+    flat->length += place->length;
     return NULL;
 }

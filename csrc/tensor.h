@@ -2,7 +2,7 @@
 #ifndef SG_TENSOR_H
 #define SG_TENSOR_H
 
-#include "model.h"
+#include "flat.h"
 
 // What a function accepts.
 typedef enum {
@@ -29,8 +29,8 @@ typedef struct {
     int64_t length, residual_offset, bucket, bucket_offset;
 } sg_place;
 
-// Appends a piece to a model whose array of pieces is `pieces`.
-sg_error sg_add_piece(sg_model *model, sg_piece *pieces, const sg_place *place,
+// Appends a piece to a view whose array of pieces is `pieces`.
+sg_error sg_add_piece(sg_flat *flat, sg_piece *pieces, const sg_place *place,
                       const sg_tensor *residual, const sg_tensor *bucket);
 
 #endif

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad import DEFT, ExDyna, Method, Segment, SparDL, Sparse, Step
-
-LENGTH, QUOTA, OWNER = 1, 2, 3  # columns of a table of segments
+from sparsegrad.ops.interface import LENGTH, OWNER, QUOTA
 
 
 class UniformQuotas(DEFT):
@@ -69,6 +68,7 @@ class GatherPairs(Method):
             Sparse,
             rows[:, : 4 * step.k].reshape(-1).view(torch.int32).long().split(step.k),
             rows[:, 4 * step.k :].reshape(-1).view(step.wire_dtype).split(step.k),
+            strict=True,
         )
         positions, sums = functools.reduce(step.ops.merge, everyones)
         return Sparse(positions, sums.float() / step.ranks)

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import sparsegrad
-from sparsegrad.checkpoint import FORMAT
+from sparsegrad.core.checkpoint import FORMAT
 from support import processes
 from support.audit import METHODS, batch, every_method, gradients, loss_of, mlp, vector
 from support.ranks import wrap
@@ -191,7 +191,7 @@ def load_in_chunks_under_inference_mode(group):
     first, second = Run(group), Run(group)
     first.train(range(3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sparsegrad.checkpoint, "CHUNK", 100)
+        patch.setattr(sparsegrad.core.checkpoint, "CHUNK", 100)
         saved = from_bytes(first.save())
     second.model.load_state_dict(saved["model"])
     second.optimizer.load_state_dict(saved["optimizer"])

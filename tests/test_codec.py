@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparsegrad.comm.pairs import PairFormat
 from sparsegrad.ops import cpu, plan, pytorch
 from sparsegrad.ops.interface import Segment, Sparse, as_table
-from sparsegrad.wire import PairFormat
 from support.cuda import PLACES, kernels_on
 
 RANKS = 3

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 import sparsegrad
 from sparsegrad import ops
-from sparsegrad.ops import cpu, nvrtc
+from sparsegrad.ops import cpu
+from sparsegrad.ops.cuda import nvrtc
 from sparsegrad.ops.interface import Segment, as_table
 from support import processes
 from support.audit import every_method

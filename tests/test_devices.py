@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from sparsegrad import ExDyna, ops
-from sparsegrad.catchup import CatchUp, Rule, Stepped
-from sparsegrad.ops import cpu, cuda, driver, plan
-from sparsegrad.residual import Residual
-from sparsegrad.waits import Waits
+from sparsegrad.core.delays import Delays
+from sparsegrad.core.residual import Residual
+from sparsegrad.ops import cpu, cuda, plan
+from sparsegrad.ops.cuda import driver
+from sparsegrad.optimizers.catchup import CatchUp, Rule, Stepped
 from support import threads
 from support.audit import every_method
 from support.cuda import kernels_on
 from support.pretend import CPU, GPU, Pretending, is_on_gpu
 from support.promises import SHAPES, assert_same_bits, bits, layered, trace
-from support.ranks import ThreadRank
+from support.ranks import AveragerRank
 
 RANKS, STEPS = 4, 3
 
@@ -24,7 +25,7 @@ def backend(request, monkeypatch):
         assert not is_on_gpu(tensor), "the C core was given a tensor on the GPU"
         return torch.to_dlpack(tensor)
 
-    for module in (cpu, cuda, plan):
+    for module in (cpu, cuda.flat, plan):
         monkeypatch.setattr(module, "raw", raw)
     monkeypatch.setenv("SPARSEGRAD_CUDA", request.param)
     if request.param == "kernels":
@@ -41,7 +42,7 @@ def on_pretend_gpu(exchange, wire, shapes=SHAPES, **options):
     """The gradients delivered, and the last step's waits. Messages travel on the device `wire`."""
     exchange._device, delivered = wire, []
     with Pretending() as mode:
-        rank = ThreadRank(exchange, shapes, device=GPU, has_optimizer=True, **options)
+        rank = AveragerRank(exchange, shapes, device=GPU, **options)
         for step in range(STEPS):
             gradient = layered(shapes, rank.rank, step).to(GPU)
             mode.waits.clear()
@@ -82,7 +83,7 @@ def caught_up(device, kinds):
     torch.manual_seed(0)
     tensors = [[torch.rand(size).to(device) for _ in range(kinds)] for size in (50, 30, 70)]
     residual = Residual({str(i): layer[0] for i, layer in enumerate(tensors)}, device)
-    waits, catch_up = Waits(residual), CatchUp(residual)
+    waits, catch_up = Delays(residual), CatchUp(residual)
     layers = {i: Stepped(Rule(0.9, 0.1 + i, 0.99, 1e-8), tensors[i]) for i in (0, 2)}
     chosen = [torch.arange(0, 150, stride).to(device) for stride in (7, 5, 3)]
     return tensors, lambda: [catch_up.apply(waits.advance(c, 0.1), layers) for c in chosen]

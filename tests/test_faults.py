@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from sparsegrad import ExDyna, SparDL, gloo
+from sparsegrad import ExDyna, SparDL
+from sparsegrad.comm import gloo
 from support import processes
 from support.audit import every_method
 from support.promises import SHAPES, layered, trace
@@ -61,7 +62,7 @@ def die_in_a_round(group, method, how, rounds):
     """Rank 1 dies just before its exchange number `rounds` of the second step."""
     rank = ProcessRank(group, SHAPES, method=method)
     rank.step(layered(SHAPES, rank.rank, 0))
-    exchange = rank.state._exchange
+    exchange = rank.state._averager.exchange
     count = exchange._count
 
     def count_then_die(*args):
@@ -128,7 +129,7 @@ def with_a_message_of_the_scripts_own(group):
 def test_a_step_leaves_the_scripts_own_messages_and_gloos_threads_as_they_were(pool):
     for letter, policies in pool.run(2, with_a_message_of_the_scripts_own):
         assert letter == 7
-        assert all(policy == os.SCHED_OTHER for policy in policies)
+        assert policies == {os.SCHED_OTHER}
 
 
 def one_transfer_at_a_time(group, method):
@@ -141,7 +142,7 @@ def one_transfer_at_a_time(group, method):
         return []
 
     rank = ProcessRank(group, SHAPES, method=method)
-    rank.state._exchange._is_gloo = False
+    rank.state._averager.exchange._is_gloo = False
     with mock.patch("torch.distributed.batch_isend_irecv", blocking):
         return rank.step(layered(SHAPES, rank.rank, 0))
 
@@ -154,7 +155,7 @@ def test_rounds_end_even_if_a_backend_runs_a_batch_one_by_one(pool, method):
 
 def dawdling(link, **options):
     rank, pauses = make_rank(link, SHAPES, **options), random.Random(os.getpid())
-    exchange = rank.state._exchange
+    exchange = rank.state._averager.exchange
     count = exchange._count
     exchange._count = lambda *args: (count(*args), time.sleep(pauses.choice([0, 0, 0.002, 0.01])))
     return [rank.step(layered(SHAPES, rank.rank, step)) for step in range(5)]

@@ -177,15 +177,6 @@ def test_gather_and_scatter_across_pieces(scattered, dtype):
     scattered.both("release", 7.0)
 
 
-def test_only_last_entries_that_are_zero_get_a_sign(scattered):
-    scattered.both("accumulate", 1.0)
-    scattered.both("deliver", torch.tensor([699]), torch.tensor([2.0]), 1.0)
-    scattered.both("sign_zeros")
-    for _, *buckets in scattered.buffers:
-        negative_zeros = [((b == 0) & b.signbit()).nonzero().view(-1).tolist() for b in buckets]
-        assert negative_zeros == [[4_000, 49_002], [35_006, 49_999], []]
-
-
 @every_dtype
 @pytest.mark.parametrize("kinds", [2, 3], ids=["SGD", "Adam"])
 def test_catch_up(kernels, dtype, kinds):

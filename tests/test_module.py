@@ -51,7 +51,7 @@ def test_bind_checks_its_buffers(residual, bucket, places, message):
         (lambda m: m.select(as_table([(5, 6, 1, 0)]), 0, 1.0), "outside the model"),
         (lambda m: m.select(as_table([(0, 3, 4, 0)]), 0, 1.0), "quota"),
         (lambda m: m.select(as_table([(0, 5, 1, 0), (4, 5, 1, 0)]), 0, 1.0), "overlap"),
-        (lambda m: _core.measure(m._bound, raw(torch.ones(2).double())), "wrong length"),
+        (lambda m: _core.measure(m.bound, raw(torch.ones(2).double())), "wrong length"),
         (lambda m: _core.accumulate(raw(torch.ones(10)), 1), "PyCapsule"),
         (lambda m: cpu.catch_up([m, m], ints(1), ints(2).int(), torch.ones(2, 7)), "the table"),
         (lambda m: cpu.catch_up([m, m], ints(10), ints(0).int(), torch.ones(1, 7)), "out of range"),

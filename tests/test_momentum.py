@@ -12,8 +12,8 @@ from torch.optim import SGD, Adam, AdamW
 
 import sparsegrad
 from sparsegrad import ops
-from sparsegrad.residual import Residual
-from sparsegrad.waits import Waits
+from sparsegrad.core.delays import Delays
+from sparsegrad.core.residual import Residual
 from support.oracle import replay
 from support.promises import SHAPES, layered, noise
 from support.ranks import Weights, flat, wrap
@@ -401,7 +401,7 @@ def test_a_rank_that_has_joined_keeps_count_of_the_waits(pool):
 
 
 def test_waits_are_right_when_their_clock_wraps_around():
-    waits = Waits(Residual({"layer": torch.zeros(3)}, torch.device("cpu")))
+    waits = Delays(Residual({"layer": torch.zeros(3)}, torch.device("cpu")))
     waits.advance(torch.tensor([0]), 0.01)
     waits._clock = 2**15 - 3
     waits.advance(torch.tensor([1]), 0.01)

@@ -5,8 +5,9 @@ import torch
 
 from costs import METHODS, Job
 from models.resnet import resnet18
-from sparsegrad import SparDL, Threshold, routes
-from sparsegrad.agreement import Report, agree
+from sparsegrad import SparDL, Threshold
+from sparsegrad.comm import routes
+from sparsegrad.core.agreement import Report, agree
 from sparsegrad.ops import plan
 from support import threads
 from support.promises import SHAPES, entries, layered, noise, trace

@@ -1,15 +1,12 @@
 // What the threads of a block do together, and how they find their part of a model.
 #pragma once
 
-#include "../model.h"
+#include "../flat.h"
+#include "constants.h"
 
-constexpr int WARP = 32, THREADS = 256;
-constexpr int TILE = 32 * THREADS;  // a block's entries: one bit each in a word for each thread
+constexpr int WARP = 32, THREADS = SG_CUDA_THREADS, TILE = SG_CUDA_TILE;
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
-
-// A kernel cannot raise. It leaves one of these for the host's next wait, and stays in bounds.
-enum : int64_t { DAMAGED_MESSAGE = 1, BAD_POSITIONS = 2 };
 
 SG_INLINE int64_t thread_number() { return (int64_t)blockIdx.x * THREADS + threadIdx.x; }
 

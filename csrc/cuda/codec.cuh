@@ -36,7 +36,7 @@ KERNEL encode(const coded_segment *segments, int64_t segment_count, const int64_
     const int64_t *own = positions + thread_number();
     if (*own < segment.start + i || *own > segment.start + segment.length - segment.quota + i ||
         (i && own[0] <= own[-1])) {
-        *fault = BAD_POSITIONS;
+        *fault = SG_CUDA_BAD_POSITIONS;
     } else if (code.high_bytes) {
         const int64_t skipped = *own - segment.start - i, first_bit = 8 * segment.first_byte;
         set_bits(message, first_bit + i * code.low_bits, skipped & ((1ULL << code.low_bits) - 1));
@@ -71,7 +71,7 @@ KERNEL decode(const coded_segment *segments, int64_t segment_count, const uint8_
         if (sound) offset = decode_offset(low, ones, code, i);
         sound = sound && offset < segment.length;
         if (!sound || (i && offset <= decode_offset(low, ones, code, i - 1))) {
-            *fault = DAMAGED_MESSAGE;
+            *fault = SG_CUDA_DAMAGED_MESSAGE;
             offset = i;
         }
     }

@@ -1,4 +1,4 @@
-// The CUDA kernels, as one program for NVRTC. sparsegrad/ops/cuda.py launches them.
+// The CUDA kernels, as one program for NVRTC. sparsegrad/ops/cuda/ launches them.
 //
 // Every block has THREADS threads, and every argument is a pointer, an int64 or a double. No result
 // depends on the order in which blocks or threads run. What happens to a single entry is the CPU's

@@ -15,7 +15,7 @@ SG_INLINE const sg_piece *own_piece(const sg_piece *pieces, int64_t piece_count,
         const sg_piece *piece = row_of(pieces, piece_count, &sg_piece::start, position);
         if (position < piece->start + piece->length) return piece;
     }
-    if (!*fault) *fault = BAD_POSITIONS;  // a damaged message would be their cause
+    if (!*fault) *fault = SG_CUDA_BAD_POSITIONS;  // a damaged message would be their cause
     return nullptr;
 }
 
@@ -25,11 +25,6 @@ KERNEL move_values(const sg_piece *pieces, int64_t piece_count, int64_t *positio
     if (const sg_piece *piece = own_piece(pieces, piece_count, positions, count, fault)) {
         sg_move_value(piece, &list, thread_number(), (sg_move)what, (float)scale);
     }
-}
-
-// A thread for each piece.
-KERNEL sign_zeros(const sg_piece *pieces, int64_t piece_count) {
-    if (thread_number() < piece_count) sg_sign_zero(&pieces[thread_number()]);
 }
 
 // A thread for each piece.

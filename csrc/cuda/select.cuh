@@ -9,8 +9,7 @@
 #include "../rank.h"
 #include "block.cuh"
 
-constexpr int DIGIT_BITS = 8, MOST_SAMPLES = 8192, SHORTEST_SAMPLED = 4096;
-static_assert(THREADS == 1 << DIGIT_BITS, "a thread has one digit");
+constexpr int DIGIT_BITS = SG_CUDA_DIGIT_BITS, MOST_SAMPLES = 8192, SHORTEST_SAMPLED = 4096;
 
 // Shifted up, so that a key is four whole digits.
 SG_INLINE uint32_t digits_of(float value) { return sg_key_of(value) << 1; }
@@ -26,6 +25,7 @@ struct search {
     progress found;
     int64_t histogram[THREADS];
 };
+static_assert(sizeof(search) == 8 * SG_CUDA_SEARCH_WORDS);
 
 // Adds a key to a block's histogram, which runs from the highest digit down.
 SG_INLINE void count_digit(uint32_t key, int64_t prefix, int shift, int *histogram) {

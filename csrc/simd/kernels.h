@@ -2,7 +2,7 @@
 #ifndef SG_KERNELS_H
 #define SG_KERNELS_H
 
-#include "../model.h"
+#include "../flat.h"
 
 // Every instruction set works on 16 lanes, in however many registers that takes, and none fuses
 // multiply with add. So all of them give the same bits, sums included.

@@ -3,11 +3,10 @@
 import inspect
 from typing import Any
 
-from sparsegrad.hook import register
+from sparsegrad.ddp.hook import register
 
-SAVE_TIMEOUT = (
-    1800  # seconds: frameworks save on every rank, so a rank that is missing is only slow
-)
+# In seconds. Frameworks save on every rank, so a rank that is missing is only slow.
+SAVE_TIMEOUT = 1800
 
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:

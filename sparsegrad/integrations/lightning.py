@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from sparsegrad.hook import HookState, register
+from sparsegrad.ddp.hook import HookState, register
 from sparsegrad.integrations import SAVE_TIMEOUT, checked_options
 
 

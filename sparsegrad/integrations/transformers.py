@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from sparsegrad.hook import HookState, register
+from sparsegrad.ddp.hook import HookState, register
 from sparsegrad.integrations import SAVE_TIMEOUT, checked_options
 
 STATE_FILE = "sparsegrad.pt"
@@ -44,6 +44,7 @@ class SparsegradCallback(TrainerCallback):
         if self.state is None or ddp is not self._ddp:  # a second train() keeps model and hook
             found = {"optimizer": trainer.optimizer, "grad_scaler": trainer.accelerator.scaler}
             self.state, self._ddp = register(ddp, **(found | self._options)), ddp
+        self._wait_for_everyone = trainer.accelerator.wait_for_everyone
         self._run_folder = Path(trainer._get_output_dir(trial))
         if resume_from is not None:
             _resume(self.state, Path(resume_from) / STATE_FILE)
@@ -51,7 +52,7 @@ class SparsegradCallback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if self.state is None or self._ddp is None or args.save_only_model:
+        if self.state is None or args.save_only_model:
             return
         full_state = self.state.full_state_dict(SAVE_TIMEOUT)
         folder = self._run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
@@ -60,7 +61,7 @@ class SparsegradCallback(TrainerCallback):
             torch.save(full_state, unfinished)
             unfinished.replace(folder / STATE_FILE)
         # Or a rank could go on to resume from this checkpoint before the file is there.
-        torch.distributed.barrier(self._ddp.process_group)
+        self._wait_for_everyone()
 
 
 def _running_loop() -> tuple[Trainer, str | None, Any]:

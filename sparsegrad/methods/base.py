@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from sparsegrad.methods.step import Step
 from sparsegrad.ops.interface import Sparse
-from sparsegrad.step import Step
 
 
 class Method(ABC):

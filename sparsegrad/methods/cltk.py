@@ -1,8 +1,8 @@
 """CLT-k, the cyclic local top-k baseline."""
 
 from sparsegrad.methods.base import Method
+from sparsegrad.methods.step import Step
 from sparsegrad.ops.interface import Segment, Sparse
-from sparsegrad.step import Step
 
 
 class CLTk(Method):

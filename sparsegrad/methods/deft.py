@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from sparsegrad.methods.base import Method
+from sparsegrad.methods.step import Step
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Sparse
-from sparsegrad.step import Step
 
 
 class DEFT(Method):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sparsegrad import checks
 from sparsegrad.methods.base import Method
+from sparsegrad.methods.step import Step
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment, Sparse, upload
-from sparsegrad.step import Step
 
 BLOCK_MULTIPLE = 32
 

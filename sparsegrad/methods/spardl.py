@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from sparsegrad import checks
+from sparsegrad.comm.pairs import PairFormat
 from sparsegrad.methods.base import Method
+from sparsegrad.methods.step import Step
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment, Sparse
-from sparsegrad.step import Step
-from sparsegrad.wire import PairFormat
+from sparsegrad.ops.rounding import narrow
 
 PAIR_BYTES = 3.1  # a bfloat16 value and a coded position, at density 0.01
 
@@ -55,7 +56,7 @@ class SparDL(Method):
         def seconds(teams: int) -> float:
             size = world_size // teams
             rounds = 2 * len(_distances(size)) + len(_distances(teams))
-            pairs = SparDL(teams)._most_blocks_sent(size) * k / size
+            pairs = SparDL(teams).most_blocks_sent(size) * k / size
             return rounds * latency + pairs * PAIR_BYTES / bandwidth
 
         return min((t for t in range(1, world_size + 1) if world_size % t == 0), key=seconds)
@@ -64,7 +65,7 @@ class SparDL(Method):
     def _recursive(self) -> bool:
         return self.teams == 1 or (self.gather != "bruck" and self.teams.bit_count() == 1)
 
-    def _most_blocks_sent(self, team_size: int) -> int:
+    def most_blocks_sent(self, team_size: int) -> int:
         between_teams = len(_distances(self.teams)) if self._recursive else self.teams - 1
         return 2 * (team_size - 1) + between_teams
 
@@ -75,7 +76,7 @@ class SparDL(Method):
         counterparts = range(place, step.ranks, size)  # who keeps the same block in each team
         blocks = _blocks(step, size)
         block_format = PairFormat(step.ops, step.wire_dtype, [[block] for block in blocks])
-        step.plan_to_send(self.teams * self._most_blocks_sent(size) * sum(block_format.sizes))
+        step.plan_to_send(self.teams * self.most_blocks_sent(size) * sum(block_format.sizes))
 
         ledger = Ledger(step)
         _reduce_scatter(step, ledger, teammates, blocks)
@@ -118,8 +119,7 @@ class Ledger:
         """The top of `sums`, for the wire. `holders` ranks drop the same, so each keeps a share."""
         top = self._step.ops.topk(sums.values, quota)
         exact = sums.values[top]
-        largest = torch.finfo(self._step.wire_dtype).max
-        values = exact.to(self._step.wire_dtype, copy=True).clamp_(-largest, largest)
+        values = narrow(exact, self._step.wire_dtype)
         rounded_off = exact.sub_(values)
         positions = sums.positions[top]
         if last:  # these are the block's result, and nothing dropped elsewhere would stand

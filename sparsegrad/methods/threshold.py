@@ -7,9 +7,9 @@ import torch
 
 from sparsegrad import checks
 from sparsegrad.methods.base import Method
+from sparsegrad.methods.step import Step
 from sparsegrad.methods.topk import average_union
 from sparsegrad.ops.interface import Sparse
-from sparsegrad.step import Step
 
 
 @dataclass(frozen=True)

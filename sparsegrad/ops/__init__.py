@@ -24,7 +24,8 @@ def for_device(device: torch.device) -> Ops:
 
 def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A vector with an entry for each of the model's."""
-    vector = torch.empty(count, dtype=dtype, device=device)
+    with torch.inference_mode(False):  # or a later step could not change it
+        vector = torch.empty(count, dtype=dtype, device=device)
     if vector.is_cpu and count:
         _core.prefer_huge_pages(cpu.raw(vector.view(torch.uint8)))
     return vector.zero_()

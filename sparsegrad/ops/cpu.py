@@ -50,61 +50,58 @@ def _count_reaching(source: Any, thresholds: Tensor) -> Tensor:
     return counts
 
 
-class Model:
+class FlatView:
     def __init__(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> None:
-        self._bound = _core.bind(raw(residual), tuple(map(raw, buckets)), raw(places))
-        self._pieces, self._entries = len(places), int(places[:, 0].sum())
+        self.bound = _core.bind(raw(residual), tuple(map(raw, buckets)), raw(places))
+        self.pieces, self._entries = len(places), int(places[:, 0].sum())
 
     def measure(self) -> Tensor:
-        moments = empty(self._pieces, 3, dtype=torch.float64)
-        _core.measure(self._bound, raw(moments))
+        moments = empty(self.pieces, 3, dtype=torch.float64)
+        _core.measure(self.bound, raw(moments))
         return moments
 
     def accumulate(self, factor: float) -> None:
-        _core.accumulate(self._bound, factor)
+        _core.accumulate(self.bound, factor)
 
     def release(self, scale: float) -> None:
-        _core.release(self._bound, scale)
+        _core.release(self.bound, scale)
 
     def select(self, segments: Tensor, owner: int, factor: float | None = None) -> Tensor:
         table = raw(segments)
         positions = empty(_core.count_selected(self._entries, table, owner))
-        _core.select(self._bound, table, owner, factor is not None, factor or 0, raw(positions))
+        _core.select(self.bound, table, owner, factor is not None, factor or 0, raw(positions))
         return positions
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:
-        return _count_reaching(self._bound, thresholds)
+        return _count_reaching(self.bound, thresholds)
 
     def read(self, positions: Tensor) -> Tensor:
         values = empty(positions.numel(), dtype=torch.float32)
-        _core.read(self._bound, raw(positions), raw(values))
+        _core.read(self.bound, raw(positions), raw(values))
         return values
 
     def take(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         values = empty(positions.numel(), dtype=dtype)
-        _core.take(self._bound, raw(positions), raw(values))
+        _core.take(self.bound, raw(positions), raw(values))
         return values
 
     def write(self, positions: Tensor, values: Tensor) -> None:
-        _core.write(self._bound, raw(positions), raw(values))
+        _core.write(self.bound, raw(positions), raw(values))
 
     def add(self, positions: Tensor, values: Tensor) -> None:
-        _core.add(self._bound, raw(positions), raw(values))
+        _core.add(self.bound, raw(positions), raw(values))
 
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
-        _core.deliver(self._bound, raw(positions), raw(values), scale)
-
-    def sign_zeros(self) -> None:
-        _core.sign_zeros(self._bound)
+        _core.deliver(self.bound, raw(positions), raw(values), scale)
 
 
-def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
-    return Model(residual, buckets, places)
+def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> FlatView:
+    return FlatView(residual, buckets, places)
 
 
 def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Tensor) -> None:
-    peaks = empty(tensors[0]._pieces, dtype=torch.float32)
-    _core.catch_up(*map(raw, (positions, rows, table, peaks)), *(model._bound for model in tensors))
+    peaks = empty(tensors[0].pieces, dtype=torch.float32)
+    _core.catch_up(*map(raw, (positions, rows, table, peaks)), *(view.bound for view in tensors))
 
 
 def topk(values: Tensor, k: int) -> Tensor:

@@ -42,8 +42,8 @@ class Sparse(NamedTuple):
     values: Tensor
 
 
-class Model(Protocol):
-    """One run of positions over pieces of the residual and of DDP's buckets."""
+class FlatView(Protocol):
+    """One run of positions over pieces of the residual and of the buckets."""
 
     def measure(self) -> Tensor:
         """For each piece, the sums of r*r, r*g and g*g: float64, on the CPU. Changes nothing."""
@@ -78,16 +78,13 @@ class Model(Protocol):
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         """gradient[positions] = scale * values. The residual gains what does not fit."""
 
-    def sign_zeros(self) -> None:
-        """Makes each piece's last entry -0.0 if it is zero, which tells it from a cleared one."""
-
 
 class Ops(Protocol):
-    def bind(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> Model:
+    def bind(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> FlatView:
         """`places` has a row for each piece: length, residual offset, bucket, bucket offset."""
 
     def catch_up(
-        self, tensors: Sequence[Model], positions: Tensor, rows: Tensor, table: Tensor
+        self, tensors: Sequence[FlatView], positions: Tensor, rows: Tensor, table: Tensor
     ) -> None:
         """`tensors` have the weights, the momentum and, for Adam, the variance as their buckets.
 

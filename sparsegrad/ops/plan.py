@@ -19,7 +19,7 @@ def even_shares(total: int, parts: int) -> list[int]:
 
 
 def norms(moments: Tensor, factor: float, limit: float) -> Tensor:
-    """Of residual + factor * gradient, from `Model.measure`. From `limit` up they are infinite."""
+    """Of residual + factor * gradient, from `FlatView.measure`. They are inf from `limit` up."""
     result = empty(moments.numel() // 3, dtype=torch.float32)
     _core.norms(raw(moments), factor, limit, raw(result))
     return result

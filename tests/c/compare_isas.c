@@ -47,14 +47,14 @@ static uint64_t run(int kind, sg_dtype dtype, int64_t length) {
     sg_segment segment = {0, length, length % 2 ? next_random() % length : length / 50, 0};
 
     sg_moments moments;
-    sg_measure(&(sg_model){&piece, 1, length}, &moments);
+    sg_measure(&(sg_flat){&piece, 1, length}, &moments);
     uint64_t hash = digest(1, &moments, sizeof moments);
     for (int accumulate = 0; accumulate < 2; accumulate++) {
-        sg_model model = {accumulate ? &piece : &vector, 1, length};
-        sg_select(&model, &(sg_selection){&segment, 1, 0, accumulate, 0.3F}, positions, scratch);
+        sg_flat flat = {accumulate ? &piece : &vector, 1, length};
+        sg_select(&flat, &(sg_selection){&segment, 1, 0, accumulate, 0.3F}, positions, scratch);
         hash = digest(hash, positions, 8 * segment.quota);
         int64_t counts[2];
-        sg_count_reaching(&model, (float[]){0, 0.5F}, 2, counts);
+        sg_count_reaching(&flat, (float[]){0, 0.5F}, 2, counts);
         hash = digest(hash, counts, sizeof counts);
     }
     hash = digest(hash, residual, 4 * (length + MARGIN));

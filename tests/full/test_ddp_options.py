@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms import Join
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -85,6 +86,11 @@ UNUSED, VIEWS, STATIC = (
 )
 SCENARIOS = {
     "bucket views": (mlp, VIEWS),
+    "lazy buckets": (mlp, {"lazy_bucket_allocation": True}),
+    "batched copies": (mlp, {"batched_grad_copy": True}),
+    "batched copies with unused": (Branches, UNUSED | {"batched_grad_copy": True}),
+    "a list of bucket sizes": (mlp, {"bucket_cap_mb": None, "bucket_cap_mb_list": [0.001, 0.004]}),
+    "buffers not synchronised": (mlp, {"forward_sync_buffers": False}),
     "static graph": (mlp, STATIC),
     "static graph with unused": (lambda: Branches(fixed=True), STATIC),
     "unused": (Branches, UNUSED),
@@ -206,7 +212,7 @@ def register_while_accumulating(group):
     state = sparsegrad.register(ddp, None)
     inputs[0, 0] = 0.015
     loss_of(ddp, inputs).backward()
-    model, residual = ddp.module, weakref.ref(state._residual)
+    model, residual = ddp.module, weakref.ref(state._averager.residuals)
     del ddp, state
     gc.collect()
     return gradients(model.parameters()), residual() is None
@@ -216,6 +222,28 @@ def test_use_is_tracked_from_before_registration_until_the_model_is_unwrapped(po
     delivered, freed = zip(*pool.run(2, register_while_accumulating), strict=True)
     assert torch.equal(*delivered)
     assert all(freed)
+
+
+def buckets_alive_after_steps(group):
+    ddp, storages = wrap(mlp(), group, lazy_bucket_allocation=True), []
+    optimizer = torch.optim.AdamW(ddp.parameters())
+
+    def watching(state, bucket):
+        storages.append(StorageWeakRef(bucket.buffer().untyped_storage()))
+        return sparsegrad.hook(state, bucket)
+
+    ddp.register_comm_hook(sparsegrad.HookState(ddp, optimizer), watching)
+    for step in range(5):
+        optimizer.zero_grad()
+        loss_of(ddp, batch(group.rank(), step)).backward()
+        optimizer.step()
+    return [not storage.expired() for storage in storages]
+
+
+def test_lazily_allocated_buckets_are_freed(pool):
+    for alive in pool.run(2, buckets_alive_after_steps):
+        assert len(alive) > 5
+        assert not any(alive)
 
 
 def mostly_unused(group):

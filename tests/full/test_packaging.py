@@ -19,7 +19,7 @@ for _ in range(100):
     loss.backward()
     optimizer.step()
 assert loss < 0.01 and state.stats.last.selected == 101
-source = sparsegrad.ops.nvrtc.SOURCE
+source = sparsegrad.ops.cuda.nvrtc.SOURCE
 assert all((source.parent / name).is_file() for name in (source.name, "select.cuh", "../number.h"))
 print(sparsegrad._core.__file__)
 torch.distributed.destroy_process_group()

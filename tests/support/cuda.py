@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from sparsegrad.ops import cuda, driver
+from sparsegrad.ops import cuda
+from sparsegrad.ops.cuda import driver
 from support import pretend
 from support.programs import ROOT, require, run
 
@@ -84,7 +85,7 @@ class Mirror:
             if name not in self.STAY_ON_THE_CPU:
                 bound.arguments[name] = tree_map_only((Tensor, Mirror), put, value)
         result = function(*bound.args)
-        if isinstance(result, cuda.Model):
+        if isinstance(result, cuda.flat.FlatView):
             return Mirror(self._device, result, copies)
         for original, copy in (pair for model in models for pair in model._buffers):
             original.copy_(copy)

@@ -1,6 +1,5 @@
-"""One rank that is fed chosen gradients: under real DDP on a process, or bare on a thread."""
+"""One rank that is fed chosen gradients: under real DDP on a process, or in an Averager."""
 
-import itertools
 import math
 
 import torch
@@ -8,10 +7,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import sparsegrad
-from sparsegrad import methods, ops
-from sparsegrad.averager import Averager, Gradients
-from sparsegrad.layout import Layout
-from sparsegrad.settings import Settings
 
 
 def flat(tensors):
@@ -54,37 +49,23 @@ class ProcessRank:
         return flat(map(self.state.residual, self.ddp.parameters())).cpu()
 
 
-class ThreadRank:
-    def __init__(
-        self,
-        exchange,
-        shapes,
-        dtype=torch.float32,
-        method="auto",
-        density=0.01,
-        backend=None,
-        device=ops.cpu.CPU,
-        **options,
-    ):
-        self.rank = exchange.rank
-        self.state = Averager(exchange, Settings(methods.resolve(method), **options), density)
-        sizes = [math.prod(shape) for shape in shapes]
-        offsets = itertools.accumulate(sizes, initial=0)
-        places = torch.tensor([(n, at, 0, at) for n, at in zip(sizes, offsets, strict=False)])
-        bucket = torch.zeros(sum(sizes), dtype=dtype, device=device)
-        residual = torch.zeros(sum(sizes), device=device)
-        self._layout = Layout(backend or ops.for_device(device), residual, [bucket], places)
+class AveragerRank:
+    def __init__(self, link, shapes, dtype=torch.float32, device="cpu", **options):
+        tensors = {str(i): torch.empty(s, dtype=dtype, device=device) for i, s in enumerate(shapes)}
+        self.state = sparsegrad.Averager(tensors, group=link, **options)
+        self.rank, self._shapes, self._dtype = self.state.exchange.rank, shapes, dtype
 
     def step(self, gradient):
-        self._layout.buckets[0].copy_(gradient)
-        self.state.average(Gradients(self._layout))
-        return self._layout.buckets[0].clone()
+        gradient = gradient.to(self._dtype, copy=True)
+        parts = gradient.split([math.prod(shape) for shape in self._shapes])
+        self.state.average([part.view(s) for part, s in zip(parts, self._shapes, strict=True)])
+        return gradient
 
     def residual(self):
-        return self._layout.residual.clone()
+        return flat(self.state.residual(str(i)) for i in range(len(self._shapes)))
 
 
 def make_rank(link, shapes, **options):
     """`link` is what a test's function is given: a process group or an exchange."""
-    kind = ProcessRank if isinstance(link, torch.distributed.ProcessGroup) else ThreadRank
+    kind = ProcessRank if isinstance(link, torch.distributed.ProcessGroup) else AveragerRank
     return kind(link, shapes, **options)

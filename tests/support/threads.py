@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import torch
 
-from sparsegrad.exchange import Exchange
+from sparsegrad.comm.exchange import Exchange
 
 
 class MemoryExchange(Exchange):
@@ -15,6 +15,9 @@ class MemoryExchange(Exchange):
         super().__init__(rank, len(links), torch.device("cpu"))
         self._links = links  # [sender][receiver]
         self.log = []
+
+    def everyone_came(self, occasion, timeout):
+        return len(self.all_gather(torch.zeros(1))) == self.ranks
 
     def _receive(self, source, size):
         message = self._links[source][self.rank].get(timeout=120)

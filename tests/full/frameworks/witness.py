@@ -12,8 +12,7 @@ from torch.utils.data import TensorDataset
 FOLDER = Path(sys.argv[1])
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 STEPS, ACCUMULATED = 4, 2
-# In bfloat16 a mean can be exactly zero, which the oracle takes for not delivered.
-OPTIONS = {"density": 0.05, "wire_dtype": torch.float32}
+OPTIONS = {"density": 0.05}
 
 
 def network():

@@ -1,0 +1,1 @@
+"""The Averager: residual, agreement, saved state and statistics. It knows nothing of DDP."""

@@ -1,0 +1,1 @@
+"""The adapter for DistributedDataParallel: all knowledge of buckets and Join."""

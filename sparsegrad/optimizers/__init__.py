@@ -1,0 +1,1 @@
+"""All knowledge of optimizers and training loops: following them, and one rule a file."""
