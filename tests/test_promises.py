@@ -1,6 +1,7 @@
 """Nothing is lost, ranks agree, and density is the one asked for: every method, at many sizes."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -133,7 +134,9 @@ def test_tiny_and_huge_gradients(world, method):
 
 @every_method
 def test_the_plain_pytorch_operations_deliver_the_same(method):
-    on_each = [threads.run(4, trace, method=method, backend=b)[0] for b in (ops.cpu, ops.pytorch)]
+    on_each = [threads.run(4, trace, method=method)[0]]
+    with mock.patch.object(ops, "for_device", return_value=ops.pytorch):
+        on_each.append(threads.run(4, trace, method=method)[0])
     assert_same_bits(on_each)
     assert torch.equal(on_each[0].residual[-1], on_each[1].residual[-1])
 

@@ -66,10 +66,8 @@ class Signature:
         """For checked tensors. One in another memory order is copied in, and back afterwards."""
         copies = {
             name: torch.empty_like(self.templates[name], device=self.device).copy_(tensor)
-            for (name, template), tensor in zip(
-                self.templates.items(), tensors.values(), strict=True
-            )
-            if not has_order_of(tensor, template) or tensor.is_conj() or tensor.is_neg()
+            for name, tensor in tensors.items()
+            if not has_order_of(tensor, self.templates[name]) or tensor.is_conj() or tensor.is_neg()
         }
         staged = {**tensors, **copies}
         buckets, dense = (
