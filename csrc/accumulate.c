@@ -7,11 +7,15 @@
 #define LONGEST_MEASURED 16384
 #define SLICES_AT_ONCE 256
 
+// Selection keeps a residual free of outliers, so a sample tells its norm well.
+#define SHORTEST_SAMPLED (1 << 18)
+#define SAMPLE_OF_A_SLICE 1024
+
 // Squares of finite entries can overflow float32, and never float64.
 static sg_moments measure_in_double(const sg_piece *slice) {
     sg_moments sums = {0, 0, 0};
     for (int64_t i = 0; i < slice->length && isfinite(sums.gg); i++) {
-        double r = slice->residual[i], g = sg_load(slice->gradient, slice->dtype, i);
+        double r = slice->residual ? slice->residual[i] : 0, g = sg_load(slice->gradient, slice->dtype, i);
         sums.rr += r * r;
         sums.rg += r * g;
         sums.gg += g * g;
@@ -19,29 +23,41 @@ static sg_moments measure_in_double(const sg_piece *slice) {
     return sums;
 }
 
+static sg_moments measure(const sg_piece *slice) {
+    sg_moments sums = sg_isa->measure(slice);
+    return isfinite(sums.rr + sums.rg + sums.gg) ? sums : measure_in_double(slice);
+}
+
+static sg_moments measure_roughly(sg_piece slice) {
+    int64_t length = sg_min(slice.length, SAMPLE_OF_A_SLICE);
+    sg_piece sample = sg_slice(&slice, slice.start / 7 % (slice.length - length + 1), length);
+    double rr = measure(&sample).rr * (double)slice.length / (double)length;
+    slice.residual = NULL;
+    return (sg_moments){rr, 0, measure(&slice).gg};
+}
+
 typedef struct {
     sg_piece slice;
+    bool roughly;
     sg_moments sums;
     sg_moments *total;  // of the slice's piece
 } measured;
 
 static void measure_slices(int64_t first, int64_t stop, void *batch) {
     for (measured *one = (measured *)batch + first; first < stop; first++, one++) {
-        one->sums = sg_isa->measure(&one->slice);
-        if (!isfinite(one->sums.rr + one->sums.rg + one->sums.gg)) {
-            one->sums = measure_in_double(&one->slice);
-        }
+        one->sums = one->roughly ? measure_roughly(one->slice) : measure(&one->slice);
     }
 }
 
 // Threads measure the slices, and one adds them up in order, so the bits never depend on how many.
-void sg_measure(const sg_flat *flat, sg_moments *moments) {
+void sg_measure(const sg_flat *flat, bool roughly, sg_moments *moments) {
     for (int64_t i = 0; i < flat->piece_count; i++) moments[i] = (sg_moments){0, 0, 0};
     measured batch[SLICES_AT_ONCE];
     for (sg_walk walk = {flat->pieces, 0, flat->length}; walk.next < walk.stop;) {
         int64_t start = walk.next, count = 0;
         while (count < SLICES_AT_ONCE &&
                sg_next_slice(&walk, LONGEST_MEASURED, &batch[count].slice)) {
+            batch[count].roughly = roughly && walk.piece->length >= SHORTEST_SAMPLED;
             batch[count++].total = &moments[walk.piece - flat->pieces];
         }
         sg_share_out(count, walk.next - start, measure_slices, batch);

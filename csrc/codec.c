@@ -14,15 +14,15 @@ static int64_t coded_size(const sg_segment *segment) {
     return code.low_bytes + code.high_bytes;
 }
 
-static void encode_segment(sg_segment segment, const int64_t *positions, uint8_t *out) {
-    sg_code code = sg_code_of(segment.length, segment.quota);
+void sg_encode_run(sg_code code, int64_t start, const int64_t *positions, int64_t count,
+                   uint8_t *out) {
     if (code.high_bytes == 0) return;
     uint8_t *high = out + code.low_bytes;
     memset(high, 0, (size_t)code.high_bytes);
     uint64_t mask = (1ULL << code.low_bits) - 1, waiting = 0;
     int waiting_bits = 0;
-    for (int64_t i = 0; i < segment.quota; i++) {
-        uint64_t skipped = (uint64_t)(positions[i] - segment.start - i);
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t skipped = (uint64_t)(positions[i] - start - i);
         uint64_t bit = (skipped >> code.low_bits) + (uint64_t)i;
         high[bit / 8] |= (uint8_t)(1U << bit % 8);
 
@@ -39,24 +39,23 @@ static void encode_segment(sg_segment segment, const int64_t *positions, uint8_t
     memcpy(out, &waiting, (size_t)(waiting_bits + 7) / 8);
 }
 
-static sg_error decode_segment(sg_segment segment, const uint8_t *in, int64_t *positions) {
+int64_t sg_decode_run(sg_segment segment, const uint8_t *in, int64_t *positions) {
     sg_code code = sg_code_of(segment.length, segment.quota);
     if (code.high_bytes == 0) {
         for (int64_t i = 0; i < segment.quota; i++) positions[i] = segment.start + i;
-        return NULL;
+        return segment.quota;
     }
     int64_t count = 0;
     for (int64_t at = 0; at < code.high_bytes; at += 8) {
         uint64_t word = sg_load_word(in + code.low_bytes, at, code.high_bytes);
         for (; word; word &= word - 1, count++) {
-            if (count == segment.quota) return damaged;
+            if (count == segment.quota) return -1;
             int64_t one = 8 * at + __builtin_ctzll(word);
             positions[count] = segment.start + sg_decoded_offset(in, code, count, one);
         }
     }
-    bool sound = count == segment.quota && !sg_check_positions(positions, count, segment.start,
-                                                               segment.start + segment.length);
-    return sound ? NULL : damaged;
+    int64_t stop = segment.start + segment.length;
+    return sg_check_positions(positions, count, segment.start, stop) ? -1 : count;
 }
 
 sg_error sg_coded_sizes(const sg_plan *plan, int64_t *sizes, int64_t *positions) {
@@ -95,7 +94,8 @@ sg_error sg_encode(const sg_segment *segments, int64_t segment_count, int64_t ow
         sg_error error = sg_check_positions(positions, segment.quota, segment.start,
                                             segment.start + segment.length);
         if (error) return error;
-        encode_segment(segment, positions, message);
+        sg_code code = sg_code_of(segment.length, segment.quota);
+        sg_encode_run(code, segment.start, positions, segment.quota, message);
         positions += segment.quota;
         position_count -= segment.quota;
         message += size;
@@ -120,7 +120,8 @@ sg_error sg_decode(const sg_plan *plan, const uint8_t *messages, int64_t size, i
 
     for (int64_t i = 0; i < plan->segment_count && !error; i++) {
         const sg_segment segment = plan->segments[i];
-        error = decode_segment(segment, messages + cursors[segment.owner], positions);
+        int64_t count = sg_decode_run(segment, messages + cursors[segment.owner], positions);
+        error = count == segment.quota ? NULL : damaged;
         cursors[segment.owner] += coded_size(&segment);
         positions += segment.quota;
     }

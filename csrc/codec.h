@@ -45,6 +45,13 @@ SG_INLINE sg_code sg_code_of(int64_t length, int64_t quota) {
     return code;
 }
 
+// One segment's code. It also holds fewer positions than the quota, unless that is the length.
+void sg_encode_run(sg_code code, int64_t start, const int64_t *positions, int64_t count,
+                   uint8_t *out);
+
+// Returns the number of positions, or -1 if they do not fit the segment.
+int64_t sg_decode_run(sg_segment segment, const uint8_t *in, int64_t *positions);
+
 // Eight bytes from `at`, with zeros for any beyond the field's `size`.
 SG_INLINE uint64_t sg_load_word(const uint8_t *field, int64_t at, int64_t size) {
     uint64_t word = 0;

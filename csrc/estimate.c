@@ -4,7 +4,13 @@
 
 #define SHORTEST_SAMPLED 512
 
-sg_key sg_estimate_floor(sg_walk walk, int64_t quota, const float *factor, sg_sample *drawn) {
+static bool has(const sg_mask *mask, int64_t position) {
+    uint64_t bit = (uint64_t)position % (uint64_t)mask->period;
+    return mask->bytes[bit / 8] >> bit % 8 & 1;
+}
+
+sg_key sg_estimate_floor(sg_walk walk, int64_t quota, const float *factor, const sg_mask *mask,
+                         sg_sample *drawn) {
     int64_t length = walk.stop - walk.next;
     if (length < SHORTEST_SAMPLED) return 0;
     // A sample costs cache misses and saves candidates; this size balances the two.
@@ -16,11 +22,15 @@ sg_key sg_estimate_floor(sg_walk walk, int64_t quota, const float *factor, sg_sa
     // One entry from each stretch, at a pseudo-random place so that no row length lines up with it.
     double stretch = (double)length / (double)samples;
     uint32_t random = 1;
+    int64_t kept = 0;
     for (int64_t i = 0; i < samples; i++) {
         random = random * 1664525U + 1013904223U;
         int64_t offset = (int64_t)(((double)i + (double)(random >> 8) * 0x1p-24) * stretch);
-        drawn->positions[i] = walk.next + sg_min(offset, length - 1);
+        int64_t position = drawn->positions[kept] = walk.next + sg_min(offset, length - 1);
+        kept += !mask || has(mask, position);
     }
+    samples = kept;
+    if (rank >= samples) return 0;
     for (int64_t i = 0; i < samples; i++) {
         const sg_piece *piece = walk.piece = sg_seek(walk.piece, drawn->positions[i]);
         int64_t at = drawn->positions[i] - piece->start;

@@ -11,7 +11,9 @@ typedef struct {
     sg_key keys[SG_MOST_SAMPLES], spare[SG_MOST_SAMPLES];
 } sg_sample;
 
-// `factor` is that of a gradient still to be added, or NULL. `drawn` is scratch.
-sg_key sg_estimate_floor(sg_walk walk, int64_t quota, const float *factor, sg_sample *drawn);
+// `factor` is that of a gradient still to be added, or NULL. Entries outside a `mask` count as
+// zeros. `drawn` is scratch.
+sg_key sg_estimate_floor(sg_walk walk, int64_t quota, const float *factor, const sg_mask *mask,
+                         sg_sample *drawn);
 
 #endif

@@ -27,6 +27,12 @@ typedef struct {
     int64_t start, length, quota, owner;
 } sg_segment;
 
+// A bit for each position, repeating every `period`.
+typedef struct {
+    const uint8_t *bytes;
+    int64_t period;
+} sg_mask;
+
 // Keeps every count of bits far from overflow, and lets the codec move a position in one word.
 #define SG_MAX_LENGTH ((int64_t)1 << 48)
 

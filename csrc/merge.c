@@ -1,5 +1,7 @@
 #include "merge.h"
 
+#include "simd/kernels.h"
+
 // Columns are summed in blocks, so that the inner loops run along memory and vectorise.
 #define BLOCK 256
 
@@ -27,6 +29,45 @@ int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum) {
         count++;
     }
     return append(sum, append(sum, count, a, i), b, j);
+}
+
+// Adding a tile's entries in a dense row, and listing its marks, sorts them with no comparisons.
+typedef struct {
+    float sums[SG_TILE];
+    sg_marks marks;
+    sg_offsets offsets;
+} dense_tile;
+_Static_assert(sizeof(dense_tile) <= sizeof(int64_t[SG_SUM_WORDS]), "it must fit the scratch");
+
+// Moves a list's entries below `start + SG_TILE` into the tile. Returns the next one's position.
+static int64_t add_to_tile(sg_sparse *list, int64_t start, dense_tile *tile) {
+    const sg_sparse own = *list;
+    int64_t i = 0;
+    for (; i < own.count && own.positions[i] < start + SG_TILE; i++) {
+        uint64_t at = (uint64_t)(own.positions[i] - start);
+        tile->sums[at] += ((float *)own.values)[i];
+        tile->marks.words[at / 64] |= 1ULL << at % 64;
+    }
+    *list = (sg_sparse){own.positions + i, (float *)own.values + i, SG_FLOAT32, own.count - i};
+    return i < own.count ? own.positions[i] : INT64_MAX;
+}
+
+void sg_sum_lists(sg_sparse *lists, int64_t count, sg_sparse *sum, void *scratch) {
+    dense_tile *tile = memset(scratch, 0, sizeof *tile);
+    sum->count = 0;
+    for (int64_t start = 0, next = INT64_MAX; start < INT64_MAX; start = next, next = INT64_MAX) {
+        for (int64_t i = 0; i < count; i++)
+            next = sg_min(next, add_to_tile(&lists[i], start, tile));
+        int64_t marked = sg_isa->list(&tile->marks, SG_TILE, &tile->offsets), first = sum->count;
+        for (int64_t i = 0; i < marked; i++) {
+            uint16_t at = tile->offsets.at[i];
+            sum->positions[first + i] = start + at;
+            sg_store(sum->values, SG_FLOAT32, first + i, tile->sums[at]);
+            tile->sums[at] = 0;
+        }
+        sum->count += marked;
+        memset(&tile->marks, 0, sizeof tile->marks);
+    }
 }
 
 SG_INLINE void average_as(sg_dtype dtype, const void *values, int64_t rows, int64_t columns,

@@ -9,6 +9,11 @@
 // values. `sum` needs room for both. Returns its count.
 int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum);
 
+// The sum of any number of float32 lists, which it uses up. `sum` needs room for all, and gets its
+// count. A sum too large for float32 saturates.
+#define SG_SUM_WORDS 16384  // of scratch
+void sg_sum_lists(sg_sparse *lists, int64_t count, sg_sparse *sum, void *scratch);
+
 // The mean of `rows` rows of `columns` values, in their format. `owed` gets what that rounding
 // takes from the sum.
 void sg_average(const void *values, sg_dtype dtype, int64_t rows, int64_t columns, void *mean,

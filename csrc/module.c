@@ -11,8 +11,10 @@
 #include "merge.h"
 #include "norms.h"
 #include "parallel.h"
+#include "parcel.h"
 #include "partition.h"
 #include "select.h"
+#include "shares.h"
 #include "tensor.h"
 
 #define FLAT_CAPSULE "sparsegrad.flat"
@@ -130,6 +132,12 @@ static void prefer_huge_pages(void *memory, int64_t bytes) {
 #endif
 }
 
+static void *new_scratch(int64_t words) {
+    void *scratch = PyMem_Malloc(8 * (size_t)words);
+    if (scratch) prefer_huge_pages(scratch, 8 * words);
+    return scratch;
+}
+
 FUNCTION(prefer_huge_pages) {
     sg_tensor memory;
     if (!PyArg_ParseTuple(args, "O&", as_bytes, &memory)) return NULL;
@@ -174,15 +182,17 @@ FUNCTION(bind) {
     for (int64_t i = 0; capsule && i < table.length; i++) {
         if (!add_piece(bound, (sg_place *)table.data + i, &residual, buckets)) Py_CLEAR(capsule);
     }
-    return capsule;
+    return capsule ? Py_BuildValue("NL", capsule, (long long)bound->flat.length) : NULL;
 }
 
 FUNCTION(measure) {
     sg_flat flat;
     sg_tensor moments;
-    if (!PyArg_ParseTuple(args, "O&O&", as_flat, &flat, as_float64, &moments)) return NULL;
+    int roughly = false;
+    if (!PyArg_ParseTuple(args, "O&O&|p", as_flat, &flat, as_float64, &moments, &roughly))
+        return NULL;
     if (moments.length != 3 * flat.piece_count) return fail(WRONG_LENGTH);
-    WITHOUT_GIL(sg_measure(&flat, moments.data));
+    WITHOUT_GIL(sg_measure(&flat, roughly, moments.data));
     return done(NULL);
 }
 
@@ -204,29 +214,32 @@ FUNCTION(release) {
 
 // Selection.
 
-static PyObject *run_selection(const sg_flat *flat, const sg_selection *selection,
-                               const sg_tensor *positions) {
-    int64_t count, words;
-    sg_error error = sg_select_sizes(flat->length, selection, &count, &words);
+// Each search's count is the room in its results, and becomes their length.
+static bool run_selection(const sg_flat *flat, const sg_selection *selection) {
+    int64_t rooms[SG_MOST_SEARCHES] = {0}, words;
+    for (int64_t i = 0; i < selection->search_count; i++) rooms[i] = selection->searches[i].count;
+    sg_error error = sg_select_sizes(flat->length, selection, &words);
+    for (int64_t i = 0; !error && i < selection->search_count; i++) {
+        if (selection->searches[i].count > rooms[i]) error = WRONG_LENGTH;
+        prefer_huge_pages(selection->searches[i].positions, 8 * rooms[i]);
+    }
     if (error) return fail(error);
-    if (positions->length != count) return fail(WRONG_LENGTH);
-    void *scratch = PyMem_Malloc(8 * (size_t)words);
+    void *scratch = new_scratch(words);
     if (!scratch) return PyErr_NoMemory();
-    prefer_huge_pages(scratch, 8 * words);
-    prefer_huge_pages(positions->data, 8 * count);
-    WITHOUT_GIL(sg_select(flat, selection, positions->data, scratch));
+    WITHOUT_GIL(sg_select(flat, selection, scratch));
     PyMem_Free(scratch);
-    return done(NULL);
+    return true;
 }
 
 FUNCTION(count_selected) {
     sg_tensor table;
     long long length, owner;
     if (!PyArg_ParseTuple(args, "LO&L", &length, as_table, &table, &owner)) return NULL;
-    sg_selection selection = {table.data, table.length, owner, false, 0};
-    int64_t count, words;
-    sg_error error = sg_select_sizes(length, &selection, &count, &words);
-    return error ? fail(error) : PyLong_FromLongLong(count);
+    sg_search search = {.segments = table.data};
+    int64_t words;
+    sg_error error =
+        sg_select_sizes(length, &(sg_selection){&search, 1, table.length, owner, false, 0}, &words);
+    return error ? fail(error) : PyLong_FromLongLong(search.count);
 }
 
 FUNCTION(select) {
@@ -239,8 +252,49 @@ FUNCTION(select) {
                           &factor, as_int64, &positions)) {
         return NULL;
     }
-    sg_selection selection = {table.data, table.length, owner, accumulate, factor};
-    return run_selection(&flat, &selection, &positions);
+    sg_search search = {table.data, NULL, positions.data, NULL, positions.length};
+    sg_selection selection = {&search, 1, table.length, owner, accumulate, factor};
+    return run_selection(&flat, &selection) ? done(NULL) : NULL;
+}
+
+typedef struct {
+    sg_search search;
+    sg_mask mask;
+    int64_t segment_count;
+} masked_search;
+
+static int as_masked_search(PyObject *from, void *to) {
+    masked_search *own = to;
+    sg_tensor table, bits, positions, values;
+    long long period;
+    if (!PyArg_ParseTuple(from, "O&O&LO&O&", as_table, &table, as_bytes, &bits, &period, as_int64,
+                          &positions, as_float32, &values)) {
+        return 0;
+    }
+    own->mask = (sg_mask){bits.data, period};
+    own->search = (sg_search){table.data, &own->mask, positions.data, values.data, values.length};
+    own->segment_count = table.length;
+    bool fits = period > 0 && period <= 8 * bits.length - SG_MASK_OVERRUN &&
+                values.length == positions.length;
+    if (!fits) fail(WRONG_LENGTH);
+    return fits;
+}
+
+FUNCTION(select_among) {
+    sg_flat flat;
+    masked_search first, second = {.segment_count = -1};
+    int accumulate;
+    float factor;
+    if (!PyArg_ParseTuple(args, "O&pfO&|O&", as_flat, &flat, &accumulate, &factor, as_masked_search,
+                          &first, as_masked_search, &second)) {
+        return NULL;
+    }
+    bool has_two = second.segment_count >= 0;
+    if (has_two && second.segment_count != first.segment_count) return fail(WRONG_LENGTH);
+    sg_search searches[] = {first.search, second.search};
+    sg_selection selection = {searches, 1 + has_two, first.segment_count, 0, accumulate, factor};
+    if (!run_selection(&flat, &selection)) return NULL;
+    return Py_BuildValue("LL", (long long)searches[0].count, (long long)searches[1].count);
 }
 
 FUNCTION(topk) {
@@ -250,7 +304,9 @@ FUNCTION(topk) {
         return NULL;
     }
     sg_segment whole = {0, source.flat.length, positions.length, 0};
-    return run_selection(&source.flat, &(sg_selection){&whole, 1, 0, false, 0}, &positions);
+    sg_search search = {&whole, NULL, positions.data, NULL, positions.length};
+    return run_selection(&source.flat, &(sg_selection){&search, 1, 1, 0, false, 0}) ? done(NULL)
+                                                                                    : NULL;
 }
 
 FUNCTION(count_reaching) {
@@ -424,20 +480,127 @@ FUNCTION(decode) {
     return done(error);
 }
 
+// Shares and parcels.
+
+static bool is_rank(long long owner, long long ranks) {
+    return owner >= 0 && owner < ranks && ranks <= SG_MOST_RANKS;
+}
+
+FUNCTION(mark_share) {
+    sg_tensor bits;
+    long long owner, ranks;
+    if (!PyArg_ParseTuple(args, "LLO&", &owner, &ranks, as_bytes, &bits)) return NULL;
+    if (!is_rank(owner, ranks)) return fail("an owner is no rank");
+    sg_mark_share(owner, ranks, bits.data, bits.length);
+    return done(NULL);
+}
+
+FUNCTION(count_share) {
+    sg_tensor edges, owned;
+    long long owner, ranks;
+    if (!PyArg_ParseTuple(args, "LLO&O&", &owner, &ranks, as_int64, &edges, as_int64, &owned)) {
+        return NULL;
+    }
+    if (!is_rank(owner, ranks)) return fail("an owner is no rank");
+    if (owned.length != edges.length) return fail(WRONG_LENGTH);
+    sg_count_share(owner, ranks, edges.data, edges.length, owned.data);
+    return done(NULL);
+}
+
+typedef struct {
+    sg_batch batch;
+    int64_t size;  // of a parcel
+} checked_batch;
+
+static int as_batch(PyObject *from, void *to) {
+    checked_batch *own = to;
+    sg_tensor owners;
+    long long entries, capacity, bits, ranks;
+    if (!PyArg_ParseTuple(from, "LLLLO&", &entries, &capacity, &bits, &ranks, as_int64, &owners)) {
+        return 0;
+    }
+    own->batch = (sg_batch){entries, capacity, bits, ranks, owners.data, owners.length};
+    sg_error error = sg_parcel_size(&own->batch, &own->size);
+    if (error) fail(error);
+    return !error;
+}
+
+FUNCTION(parcel_size) {
+    checked_batch own;
+    return PyArg_ParseTuple(args, "O&", as_batch, &own) ? PyLong_FromLongLong(own.size) : NULL;
+}
+
+FUNCTION(pack) {
+    checked_batch own;
+    sg_tensor positions, values, parcels;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", as_batch, &own, as_int64, &positions, as_float32,
+                          &values, as_bytes, &parcels)) {
+        return NULL;
+    }
+    if (values.length != positions.length || parcels.length != own.batch.parcels * own.size) {
+        return fail(WRONG_LENGTH);
+    }
+    sg_sparse list = {positions.data, values.data, SG_FLOAT32, positions.length};
+    void *scratch = new_scratch(sg_pack_words(&own.batch, list.count));
+    if (!scratch) return PyErr_NoMemory();
+    sg_error error;
+    WITHOUT_GIL(error = sg_pack(&own.batch, &list, parcels.data, scratch));
+    PyMem_Free(scratch);
+    return done(error);
+}
+
+FUNCTION(unpack) {
+    checked_batch own;
+    sg_tensor parcels, positions, values;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", as_batch, &own, as_bytes, &parcels, as_int64,
+                          &positions, as_float32, &values)) {
+        return NULL;
+    }
+    if (parcels.length != own.batch.parcels * own.size) {
+        return fail("damaged message: it has the wrong length");
+    }
+    if (positions.length != own.batch.parcels * own.batch.capacity ||
+        values.length != positions.length) {
+        return fail(WRONG_LENGTH);
+    }
+    sg_sparse sum = {positions.data, values.data, SG_FLOAT32, 0};
+    void *scratch = new_scratch(sg_unpack_words(&own.batch));
+    if (!scratch) return PyErr_NoMemory();
+    sg_error error;
+    WITHOUT_GIL(error = sg_unpack(&own.batch, parcels.data, &sum, scratch));
+    PyMem_Free(scratch);
+    return error ? fail(error) : PyLong_FromLongLong(sum.count);
+}
+
 // Partitioning.
+
+FUNCTION(apportion) {
+    sg_tensor table, weights, rooms;
+    long long total;
+    unsigned long long seed;
+    if (!PyArg_ParseTuple(args, "O&O&O&LK", as_table, &table, as_float64, &weights, as_int64,
+                          &rooms, &total, &seed)) {
+        return NULL;
+    }
+    if (weights.length != table.length || rooms.length != table.length) return fail(WRONG_LENGTH);
+    void *scratch = new_scratch(SG_APPORTION_WORDS * table.length);
+    if (!scratch) return PyErr_NoMemory();
+    sg_error error =
+        sg_apportion(table.data, table.length, weights.data, rooms.data, total, seed, scratch);
+    PyMem_Free(scratch);
+    return done(error);
+}
 
 // With no room for the plan, it only gives the sizes that it needs.
 FUNCTION(plan_deft) {
     sg_tensor sizes, norms, owners, table = {0}, scratch = {0};
     long long k;
-    int squared;
-    if (!PyArg_ParseTuple(args, "O&O&O&Lp|O&O&", as_int64, &sizes, as_float32, &norms, as_int64,
-                          &owners, &k, &squared, as_table, &table, as_int64, &scratch)) {
+    if (!PyArg_ParseTuple(args, "O&O&O&L|O&O&", as_int64, &sizes, as_float32, &norms, as_int64,
+                          &owners, &k, as_table, &table, as_int64, &scratch)) {
         return NULL;
     }
     if (norms.length != sizes.length) return fail("expected one norm for each layer");
-    sg_deft_input input = {sizes.data,    norms.data, sizes.length, owners.data,
-                           owners.length, k,          squared};
+    sg_deft_input input = {sizes.data, norms.data, sizes.length, owners.data, owners.length, k};
     int64_t count, words;
     sg_error error = sg_deft_sizes(&input, &count, &words);
     if (error) return fail(error);
@@ -457,16 +620,43 @@ FUNCTION(balance_blocks) {
 #define ENTRY(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
-    ENTRY(isa),         ENTRY(supported_isa),  ENTRY(use_isa),
-    ENTRY(use_pool),    ENTRY(threads),        ENTRY(prefer_huge_pages),
-    ENTRY(bind),        ENTRY(measure),        ENTRY(accumulate),
-    ENTRY(release),     ENTRY(count_selected), ENTRY(select),
-    ENTRY(topk),        ENTRY(count_reaching), ENTRY(read),
-    ENTRY(take),        ENTRY(write),          ENTRY(add),
-    ENTRY(deliver),     ENTRY(catch_up),       ENTRY(merge),
-    ENTRY(average),     ENTRY(norms),          ENTRY(pool_norms),
-    ENTRY(coded_sizes), ENTRY(encode),         ENTRY(decode),
-    ENTRY(plan_deft),   ENTRY(balance_blocks), {NULL, NULL, 0, NULL},
+    ENTRY(isa),
+    ENTRY(supported_isa),
+    ENTRY(use_isa),
+    ENTRY(use_pool),
+    ENTRY(threads),
+    ENTRY(prefer_huge_pages),
+    ENTRY(bind),
+    ENTRY(measure),
+    ENTRY(accumulate),
+    ENTRY(release),
+    ENTRY(count_selected),
+    ENTRY(select),
+    ENTRY(select_among),
+    ENTRY(topk),
+    ENTRY(count_reaching),
+    ENTRY(read),
+    ENTRY(take),
+    ENTRY(write),
+    ENTRY(add),
+    ENTRY(deliver),
+    ENTRY(catch_up),
+    ENTRY(merge),
+    ENTRY(average),
+    ENTRY(norms),
+    ENTRY(pool_norms),
+    ENTRY(coded_sizes),
+    ENTRY(encode),
+    ENTRY(decode),
+    ENTRY(mark_share),
+    ENTRY(count_share),
+    ENTRY(parcel_size),
+    ENTRY(pack),
+    ENTRY(unpack),
+    ENTRY(apportion),
+    ENTRY(plan_deft),
+    ENTRY(balance_blocks),
+    {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "sparsegrad._core", .m_size = -1,
@@ -481,6 +671,8 @@ static const struct {
     CONSTANT(PEAK_SAMPLES),
     CONSTANT(PEAK_STRIDE),
     CONSTANT(LEAST_NORM),
+    CONSTANT(TURNS),
+    CONSTANT(MASK_OVERRUN),
     CONSTANT(READ),
     CONSTANT(TAKE),
     CONSTANT(WRITE),

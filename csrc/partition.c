@@ -62,7 +62,6 @@ static int64_t parts_of_layer(int64_t size, int64_t entries, int64_t bins) {
 }
 
 // The two-stage partition. Norms are agreed by layer, so its parts share a layer's norm evenly.
-// A segment's weight is its norm, or the square of that.
 static int64_t cut_layers(const sg_deft_input *input, int64_t entries, sg_segment *segments,
                           double *weights) {
     int64_t count = 0, start = 0;
@@ -70,16 +69,43 @@ static int64_t cut_layers(const sg_deft_input *input, int64_t entries, sg_segmen
         int64_t size = input->sizes[layer], parts = parts_of_layer(size, entries, input->bins);
         split_evenly((sg_segment){start, size, 0, 0}, parts, segments + count);
         for (int64_t part = 0; part < parts; part++) {
-            double norm = input->norms[layer] / sqrt((double)parts);
-            weights[count++] = input->squared ? norm * norm : norm;
+            weights[count++] = input->norms[layer] / sqrt((double)parts);
         }
         start += size;
     }
     return count;
 }
 
-// One position for each segment, and the rest in proportion to the weights. The segments likeliest
-// to fill up go first, so that what they cannot take is shared among all the others.
+// A number in [0, 1). Successive seeds spread it evenly, from a different start for each index.
+static double dither(uint64_t seed, int64_t index) {
+    uint64_t fraction = seed * 0x9E3779B97F4A7C15U + (uint64_t)index * 0x6A09E667F3BCC909U;
+    return (double)(fraction >> 11) * 0x1p-53;
+}
+
+// Adds `left` to the quotas, in proportion to the weights, where `room_left` is the room in all.
+// `order` has the segments likeliest to fill up first, so that what they cannot take is shared
+// among all the others. With a seed, each share is rounded at random, and so is right on average.
+static void deal_out(sg_segment *segments, int64_t count, int64_t left, int64_t room_left,
+                     const double *weights, const scored *order, double *weights_left,
+                     const uint64_t *seed) {
+    double sum = 0;  // from the small end, as subtracting from the total would cancel
+    for (int64_t i = count; i-- > 0;) weights_left[i] = sum += weights[order[i].index];
+
+    for (int64_t i = 0; i < count; i++) {
+        sg_segment *segment = &segments[order[i].index];
+        int64_t room = segment->length - segment->quota;
+        double share = weights_left[i] > 0 ? weights[order[i].index] / weights_left[i]
+                                           : (double)room / (double)sg_max(1, room_left);
+        room_left -= room;
+        double exact = share * (double)left;
+        int64_t extra = seed ? (int64_t)(exact + dither(*seed, order[i].index)) : llround(exact);
+        extra = sg_min(sg_max(extra, left - room_left), sg_min(room, left));
+        segment->quota += extra;
+        left -= extra;
+    }
+}
+
+// One position for each segment, and the rest in proportion to the weights.
 static void share_quotas(sg_segment *segments, int64_t count, int64_t entries, int64_t k,
                          const double *weights, scored *order, double *weights_left) {
     for (int64_t i = 0; i < count; i++) {
@@ -87,25 +113,10 @@ static void share_quotas(sg_segment *segments, int64_t count, int64_t entries, i
         order[i] = (scored){weights[i] / room, i};
     }
     sort_falling(order, count);
-    if (k < count) {  // too few for one each: the largest weights get them
-        for (int64_t i = 0; i < k; i++) segments[order[i].index].quota = 1;
-        return;
-    }
-    double sum = 0;  // from the small end, as subtracting from the total would cancel
-    for (int64_t i = count; i-- > 0;) weights_left[i] = sum += weights[order[i].index];
-
-    int64_t left = k - count, room_left = entries - count;
-    for (int64_t i = 0; i < count; i++) {
-        sg_segment *segment = &segments[order[i].index];
-        int64_t room = segment->length - 1;
-        double share = weights_left[i] > 0 ? weights[order[i].index] / weights_left[i]
-                                           : (double)room / (double)sg_max(1, room_left);
-        room_left -= room;
-        int64_t extra = sg_max(llround(share * (double)left), left - room_left);
-        extra = sg_min(extra, sg_min(room, left));
-        segment->quota = 1 + extra;
-        left -= extra;
-    }
+    // If there are too few for one each, the largest weights get them.
+    for (int64_t i = 0; i < sg_min(k, count); i++) segments[order[i].index].quota = 1;
+    if (k < count) return;
+    deal_out(segments, count, k - count, entries - count, weights, order, weights_left, NULL);
 }
 
 static int64_t parts_of_quota(const sg_segment *segment, int64_t most) {
@@ -185,6 +196,25 @@ int64_t sg_plan_deft(const sg_deft_input *input, sg_segment *segments, void *scr
     count = cut_heavy_segments(segments, count, input->k, input->bins);
     pack_bins(input, entries, segments, count, order, bins);
     return count;
+}
+
+sg_error sg_apportion(sg_segment *segments, int64_t count, const double *weights,
+                      const int64_t *rooms, int64_t total, uint64_t seed, void *scratch) {
+    int64_t room = checked_sum(rooms, count);
+    if (room < 0 || total < 0) return "a count is out of range";
+    scored *order = scratch;
+    sg_segment *limited = (sg_segment *)(order + count);
+    for (int64_t i = 0; i < count; i++) {
+        if (!isfinite(weights[i]) || weights[i] < 0)
+            return "weights must be finite and not negative";
+        limited[i] = (sg_segment){0, rooms[i], 0, 0};
+        order[i] = (scored){rooms[i] ? weights[i] / (double)rooms[i] : INFINITY, i};
+    }
+    sort_falling(order, count);
+    double *weights_left = (double *)(limited + count);
+    deal_out(limited, count, sg_min(total, room), room, weights, order, weights_left, &seed);
+    for (int64_t i = 0; i < count; i++) segments[i].quota = limited[i].quota;
+    return NULL;
 }
 
 sg_error sg_balance_blocks(const int64_t *loads, int64_t blocks, int64_t parts, int64_t *edges) {

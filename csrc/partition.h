@@ -12,7 +12,6 @@ typedef struct {
     const int64_t *owners;  // the rank that takes each bin
     int64_t bins;
     int64_t k;
-    bool squared;  // quotas follow the squares of the norms
 } sg_deft_input;
 
 // Checks the input. Gives the most segments that the plan can have, and the scratch words it needs.
@@ -21,6 +20,12 @@ sg_error sg_deft_sizes(const sg_deft_input *input, int64_t *segments, int64_t *s
 // DEFT's plan for a checked input: segments that cover the layers in order, with quotas that sum to
 // k, and their owners. Returns their number.
 int64_t sg_plan_deft(const sg_deft_input *input, sg_segment *segments, void *scratch);
+
+// Sets quotas that sum to `total`, or to all the room if that is less. They follow the weights, up
+// to each segment's room, on average over successive seeds.
+#define SG_APPORTION_WORDS 7  // of scratch, for each segment
+sg_error sg_apportion(sg_segment *segments, int64_t count, const double *weights,
+                      const int64_t *rooms, int64_t total, uint64_t seed, void *scratch);
 
 // ExDyna's: cuts a row of blocks into `parts` runs of near-equal load. Run i is the blocks
 // [edges[i], edges[i + 1]), and may be empty.

@@ -3,6 +3,7 @@
 // rises whenever the candidates fill their room; one that is too high costs a second pass.
 //
 // The pass goes in batches of tiles: all threads search a batch, then one collects its candidates.
+// Two searches each have a copy of every tile, so the second finds its entries still in cache.
 #include "select.h"
 
 #include "estimate.h"
@@ -12,6 +13,7 @@
 
 #define TILES_A_THREAD 8
 #define MOST_TILES 64
+#define NEGATIVE INT64_MIN  // a candidate's sign rides on its position, as its key has none
 #define MOST_GATHERED (SG_TILE / 8)
 
 // Tiles, in the order of their positions.
@@ -20,6 +22,7 @@ typedef struct {
     sg_piece slice;
     const sg_segment *segment;  // NULL between the segments, where it is only accumulated
     const float *factor;
+    const sg_mask *mask;
     sg_key floor;
     sg_marks marks;
     int64_t count;  // of the marks
@@ -28,40 +31,74 @@ typedef struct {
 } tile;
 
 typedef struct {
-    const sg_segment *upcoming, *end;
-    int64_t owner, length;
+    const sg_selection *selection;
+    int64_t upcoming, length;
     const float *factor;
     sg_sample *drawn;
     sg_walk walk;  // over one segment, or the gap before one
-    const sg_segment *segment;
-    sg_key floor;
+    const sg_segment *segments[SG_MOST_SEARCHES];
+    sg_key floors[SG_MOST_SEARCHES];
 } tiling;
 
+static bool is_searched(const sg_selection *selection, int64_t row) {
+    bool wanted = false;
+    for (int64_t i = 0; i < selection->search_count; i++) {
+        wanted |= selection->searches[i].segments[row].quota > 0;
+    }
+    return wanted && selection->searches->segments[row].owner == selection->owner;
+}
+
 static bool enter_next_run(tiling *rest) {
-    const sg_segment *next = rest->upcoming;
-    while (next < rest->end && (next->owner != rest->owner || next->quota == 0)) next++;
-    rest->upcoming = next;
-    rest->segment = NULL;
-    int64_t start = next < rest->end ? next->start : rest->length;
+    const sg_selection *selection = rest->selection;
+    int64_t row = rest->upcoming;
+    while (row < selection->segment_count && !is_searched(selection, row)) row++;
+    rest->upcoming = row;
+    for (int i = 0; i < SG_MOST_SEARCHES; i++) rest->segments[i] = NULL;
+    const sg_segment *next = selection->searches->segments + row;
+    int64_t start = row < selection->segment_count ? next->start : rest->length;
     if (rest->factor && rest->walk.stop < start) {
         rest->walk.stop = start;
         return true;
     }
-    if (next == rest->end) return false;
-    rest->segment = rest->upcoming++;
+    if (row == selection->segment_count) return false;
+    rest->upcoming++;
     rest->walk = (sg_walk){sg_seek(rest->walk.piece, start), start, start + next->length};
-    rest->floor = sg_estimate_floor(rest->walk, next->quota, rest->factor, rest->drawn);
+    for (int64_t i = 0; i < selection->search_count; i++) {
+        const sg_search *search = &selection->searches[i];
+        int64_t quota = search->segments[row].quota;
+        if (quota == 0) continue;
+        rest->segments[i] = search->segments + row;
+        sg_key floor =
+            sg_estimate_floor(rest->walk, quota, rest->factor, search->mask, rest->drawn);
+        rest->floors[i] = search->mask && floor == 0 ? 1 : floor;
+    }
     return true;
 }
 
-static bool next_tile(tiling *rest, tile *next) {
-    while (!sg_next_slice(&rest->walk, SG_TILE, &next->slice)) {
+// Fills in a copy for each search.
+static bool next_tile(tiling *rest, tile *copies) {
+    while (!sg_next_slice(&rest->walk, SG_TILE, &copies->slice)) {
         if (!enter_next_run(rest)) return false;
     }
-    next->segment = rest->segment;
-    next->factor = rest->factor;
-    next->floor = rest->floor;
+    for (int64_t i = 0; i < rest->selection->search_count; i++) {
+        copies[i].slice = copies->slice;
+        copies[i].segment = rest->segments[i];
+        copies[i].factor = i == 0 ? rest->factor : NULL;
+        copies[i].mask = rest->selection->searches[i].mask;
+        copies[i].floor = rest->floors[i];
+    }
     return true;
+}
+
+static void apply_mask(const sg_mask *mask, const sg_piece *slice, sg_marks *marks) {
+    int64_t first = slice->start % mask->period, shift = first % 8;
+    const uint8_t *bytes = mask->bytes + first / 8;
+    for (int64_t i = 0, words = (slice->length + 63) / 64; i < words; i++) {
+        uint64_t low, high;  // they overlap in all but a byte
+        memcpy(&low, bytes + 8 * i, 8);
+        memcpy(&high, bytes + 8 * i + 1, 8);
+        marks->words[i] &= low >> shift | high << (8 - shift);
+    }
 }
 
 static void mark_tile(tile *one) {
@@ -69,9 +106,10 @@ static void mark_tile(tile *one) {
     sg_values source = sg_values_of(&one->slice);
     if (one->factor) {
         sg_isa->accumulate(&one->slice, *one->factor, one->floor, marks);
-    } else {
+    } else if (marks) {
         sg_isa->mark(source.at, source.dtype, one->slice.length, one->floor, marks);
     }
+    if (marks && one->mask) apply_mask(one->mask, &one->slice, marks);
     one->count = marks ? sg_isa->count(marks, one->slice.length) : 0;
 }
 
@@ -80,16 +118,25 @@ static int64_t gather(const tile *marked, int64_t *positions, sg_key *keys) {
     int64_t count = sg_isa->list(&marked->marks, marked->slice.length, &offsets);
     int64_t start = marked->slice.start;
     sg_values source = sg_values_of(&marked->slice);
-    for (int64_t i = 0; i < count; i++) positions[i] = start + offsets.at[i];
+    const int64_t sign = marked->mask ? NEGATIVE : 0;  // only a masked search gives values
     for (int64_t i = 0; i < count; i++) {
-        keys[i] = sg_key_of(sg_load(source.at, source.dtype, offsets.at[i]));
+        float value = sg_load(source.at, source.dtype, offsets.at[i]);
+        positions[i] = (start + offsets.at[i]) | (sign & -(int64_t)(sg_bits(value) >> 31));
+        keys[i] = sg_key_of(value);
     }
     return count;
 }
 
+typedef struct {
+    tile *tiles;
+    int64_t copies;  // of each
+} batch;
+
 // Each thread gathers its tiles' marked entries while they are in its cache, if there is room.
-static void search_tiles(int64_t first, int64_t stop, void *batch) {
-    for (tile *one = (tile *)batch + first; first < stop; first++, one++) {
+static void search_tiles(int64_t first, int64_t stop, void *job) {
+    const batch *own = job;
+    for (tile *one = own->tiles + first * own->copies; one < own->tiles + stop * own->copies;
+         one++) {
         mark_tile(one);
         if (one->count && one->count <= MOST_GATHERED) gather(one, one->positions, one->keys);
     }
@@ -122,8 +169,9 @@ static void mark_best(sg_values source, int64_t count, sg_key last, int64_t *tie
     }
 }
 
-// Keeps the best `quota` candidates, with their positions at `best`. Returns the smallest key kept.
-static sg_key cut(candidates *found, int64_t quota, int64_t *best) {
+// Keeps the best `quota` candidates, with their positions at `best` and any keys at `best_keys`.
+// Returns the smallest key kept.
+static sg_key cut(candidates *found, int64_t quota, int64_t *best, sg_key *best_keys) {
     int64_t ties = quota;
     sg_key last = sg_ranked_key(found->keys, found->count, &ties, found->spare);
     sg_marks marks;
@@ -135,9 +183,8 @@ static sg_key cut(candidates *found, int64_t quota, int64_t *best) {
         mark_best((sg_values){keys + first, SG_FLOAT32}, length, last, &ties, &marks);
         int64_t count = sg_isa->list(&marks, length, &offsets);
         for (int64_t i = 0; i < count; i++) best[kept + i] = positions[offsets.at[i]];
-        if (best == found->positions) {  // they stay candidates
-            for (int64_t i = 0; i < count; i++) keys[kept + i] = keys[first + offsets.at[i]];
-        }
+        for (int64_t i = 0; best_keys && i < count; i++)
+            best_keys[kept + i] = keys[first + offsets.at[i]];
         kept += count;
     }
     found->count = quota;
@@ -165,93 +212,128 @@ static void collect(tile *marked, bool gathered, candidates *found, sg_key *floo
         memcpy(keys, marked->keys, (size_t)marked->count * sizeof *keys);
         found->count += marked->count;
     } else {
-        if (marked->count > marked->slice.length / 2) unmark_surplus_ties(marked, found, floor);
+        bool crowded = !marked->mask && marked->count > marked->slice.length / 2;
+        if (crowded) unmark_surplus_ties(marked, found, floor);
         found->count += gather(marked, positions, keys);
     }
     // Later entries lose ties, so from here on they have to beat the last one kept.
-    if (found->count + SG_TILE > room_for(quota)) *floor = cut(found, quota, found->positions) + 1;
+    if (found->count + SG_TILE > room_for(quota))
+        *floor = cut(found, quota, found->positions, found->keys) + 1;
 }
 
-static void rescan(const sg_flat *flat, const sg_segment *segment, candidates *found) {
+static void rescan(const sg_flat *flat, const sg_segment *segment, const sg_mask *mask,
+                   candidates *found) {
     found->count = found->ties = 0;
     sg_walk walk = {flat->pieces, segment->start, segment->start + segment->length};
-    for (tile one = {.segment = segment}; sg_next_slice(&walk, SG_TILE, &one.slice);) {
+    tile one;  // not zeroed, because it is large
+    one.segment = segment, one.factor = NULL, one.mask = mask, one.floor = mask != NULL;
+    while (sg_next_slice(&walk, SG_TILE, &one.slice)) {
         mark_tile(&one);
         collect(&one, false, found, &one.floor);
     }
 }
 
+// Adds a segment's best candidates to a search's result.
+static void conclude(const sg_flat *flat, const sg_segment *segment, candidates *found,
+                     sg_search *search) {
+    if (found->count < segment->quota) rescan(flat, segment, search->mask, found);
+    int64_t count = sg_min(segment->quota, found->count), first = search->count;
+    int64_t *positions = search->positions + first;
+    if (count) cut(found, count, positions, search->mask ? found->keys : NULL);
+    for (int64_t i = 0; search->mask && i < count; i++) {
+        uint32_t sign = (uint32_t)((uint64_t)positions[i] >> 63 << 31);
+        search->values[first + i] = sg_from_bits(found->keys[i] | sign);
+        positions[i] &= ~NEGATIVE;
+    }
+    search->count += count;
+    found->count = found->ties = 0;
+}
+
 // The selection.
 
 typedef struct {
-    tile batch[MOST_TILES];
+    tile tiles[MOST_TILES];
     sg_sample drawn;
-    int64_t positions[];  // the candidates', and then twice as many keys
+    int64_t words[];  // for each search, its candidates' positions and then twice as many keys
 } workspace;
 
-static int64_t largest_quota(const sg_selection *selection) {
+static int64_t room_of(const sg_selection *selection, const sg_search *search) {
     int64_t largest = 0;
     for (int64_t i = 0; i < selection->segment_count; i++) {
-        const sg_segment *segment = &selection->segments[i];
+        const sg_segment *segment = &search->segments[i];
         if (segment->owner == selection->owner) largest = sg_max(largest, segment->quota);
     }
-    return largest;
+    return room_for(largest);
 }
 
-sg_error sg_select_sizes(int64_t length, const sg_selection *selection, int64_t *positions,
-                         int64_t *scratch_words) {
-    int64_t stop = 0;
-    *positions = 0;
-    for (int64_t i = 0; i < selection->segment_count; i++) {
-        const sg_segment *segment = &selection->segments[i];
+static sg_error check(int64_t length, const sg_selection *selection, sg_search *search) {
+    search->count = 0;
+    for (int64_t i = 0, stop = 0; i < selection->segment_count; i++) {
+        const sg_segment *segment = &search->segments[i],
+                         *first = &selection->searches->segments[i];
         if (!sg_segment_fits(segment, length)) {
             return "a segment lies outside the model, or its quota is not within its length";
+        }
+        if (segment->start != first->start || segment->length != first->length ||
+            segment->owner != first->owner) {
+            return "searches that share a pass may differ only in their quotas";
         }
         if (segment->owner != selection->owner) continue;
         if (segment->start < stop) return "the segments of one owner must ascend without overlap";
         stop = segment->start + segment->length;
-        *positions += segment->quota;
+        search->count += segment->quota;
     }
-    *scratch_words = (int64_t)sizeof(workspace) / 8 + 2 * room_for(largest_quota(selection));
     return NULL;
 }
 
-void sg_select(const sg_flat *flat, const sg_selection *selection, int64_t *positions,
-               void *scratch) {
+sg_error sg_select_sizes(int64_t length, const sg_selection *selection, int64_t *scratch_words) {
+    *scratch_words = (int64_t)sizeof(workspace) / 8;
+    for (int64_t i = 0; i < selection->search_count; i++) {
+        sg_error error = check(length, selection, &selection->searches[i]);
+        if (error) return error;
+        *scratch_words += 2 * room_of(selection, &selection->searches[i]);
+    }
+    return NULL;
+}
+
+void sg_select(const sg_flat *flat, const sg_selection *selection, void *scratch) {
     workspace *space = scratch;
-    int64_t room = room_for(largest_quota(selection)), threads = sg_threads();
-    sg_key *keys = (sg_key *)(space->positions + room);
-    candidates found = {.positions = space->positions, .keys = keys, .spare = keys + room};
-    tiling rest = {.upcoming = selection->segments,
-                   .end = selection->segments + selection->segment_count,
-                   .owner = selection->owner,
+    const int64_t copies = selection->search_count, threads = sg_threads();
+    candidates found[SG_MOST_SEARCHES] = {{0}};
+    int64_t *words = space->words;
+    for (int64_t i = 0; i < copies; i++) {
+        int64_t room = room_of(selection, &selection->searches[i]);
+        sg_key *keys = (sg_key *)(words + room);
+        found[i] = (candidates){.positions = words, .keys = keys, .spare = keys + room};
+        words += 2 * room;
+        selection->searches[i].count = 0;
+    }
+    tiling rest = {.selection = selection,
                    .length = flat->length,
                    .factor = selection->accumulate ? &selection->factor : NULL,
                    .drawn = &space->drawn,
                    .walk = {flat->pieces, 0, 0}};
 
     // A lone thread collects each tile at once, while it is still in cache.
-    int64_t most = threads == 1 ? 1 : sg_min(MOST_TILES, TILES_A_THREAD * threads);
+    int64_t most = threads == 1 ? 1 : sg_min(MOST_TILES / copies, TILES_A_THREAD * threads);
     for (int64_t count = most; count == most;) {
         int64_t entries = 0;
-        for (count = 0; count < most && next_tile(&rest, &space->batch[count]); count++) {
-            entries += space->batch[count].slice.length;
+        for (count = 0; count < most && next_tile(&rest, &space->tiles[count * copies]); count++) {
+            entries += space->tiles[count * copies].slice.length;
         }
-        if (count == 1) {
-            mark_tile(space->batch);
-        } else {
-            sg_share_out(count, entries, search_tiles, space->batch);
-        }
-        for (tile *one = space->batch; one < space->batch + count; one++) {
+        if (count > 1) sg_share_out(count, entries, search_tiles, &(batch){space->tiles, copies});
+        for (int64_t at = 0; at < count * copies; at++) {
+            tile *one = &space->tiles[at];
+            if (count == 1) mark_tile(one);
             const sg_segment *segment = one->segment;
             if (!segment) continue;
+            int64_t i = at % copies;
             bool gathered = count > 1 && one->count <= MOST_GATHERED;
-            collect(one, gathered, &found, segment == rest.segment ? &rest.floor : &one->floor);
-            if (one->slice.start + one->slice.length < segment->start + segment->length) continue;
-            if (found.count < segment->quota) rescan(flat, segment, &found);
-            cut(&found, segment->quota, positions);
-            positions += segment->quota;
-            found.count = found.ties = 0;
+            collect(one, gathered, &found[i],
+                    segment == rest.segments[i] ? &rest.floors[i] : &one->floor);
+            if (one->slice.start + one->slice.length == segment->start + segment->length) {
+                conclude(flat, segment, &found[i], &selection->searches[i]);
+            }
         }
     }
 }

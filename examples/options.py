@@ -13,7 +13,7 @@ from hooks import BASELINES
 from peers import PEERS
 from tasks import TASKS
 
-METHODS = ("auto", "deft", "exdyna", "spardl", "topk", "cltk", "threshold", *ABLATIONS)
+METHODS = ("auto", "sumtopk", "deft", "exdyna", "spardl", "topk", "cltk", "threshold", *ABLATIONS)
 
 # The class that each option belongs to, by the method's name.
 WITH_OPTIONS = {"exdyna": sparsegrad.ExDyna, "spardl": sparsegrad.SparDL, **ABLATIONS}

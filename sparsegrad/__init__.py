@@ -2,7 +2,7 @@
 
 from sparsegrad.core.averager import Averager
 from sparsegrad.ddp.hook import HookState, hook, register
-from sparsegrad.methods import DEFT, CLTk, ExDyna, Method, SparDL, Threshold, TopK
+from sparsegrad.methods import DEFT, CLTk, ExDyna, Method, SparDL, SumTopK, Threshold, TopK
 from sparsegrad.methods.step import Step
 from sparsegrad.ops import topk
 from sparsegrad.ops.interface import Segment, Sparse
@@ -20,6 +20,7 @@ __all__ = [
     "SparDL",
     "Sparse",
     "Step",
+    "SumTopK",
     "Threshold",
     "TopK",
     "hook",

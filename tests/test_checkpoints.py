@@ -13,6 +13,7 @@ from torch import nn
 
 import sparsegrad
 from sparsegrad.core.checkpoint import FORMAT
+from sparsegrad.ops.shares import masks
 from support import processes
 from support.audit import METHODS, batch, every_method, gradients, loss_of, mlp, vector
 from support.ranks import wrap
@@ -138,6 +139,8 @@ def load_rank_zeros(group, method, saved):
     ("saved_with", "method", "ranks"),
     [
         *((m, m, 4) for m in METHODS.values()),
+        ("sumtopk", "deft", 3),
+        ("deft", "sumtopk", 3),
         ("exdyna", "exdyna", 3),
         ("exdyna", sparsegrad.ExDyna(8), 4),
     ],
@@ -147,7 +150,8 @@ def test_saving_on_rank_zero_and_loading_everywhere_trains_on(pool, saved_with, 
     saved, _ = pool.run(4, save_on_the_way, saved_with, 3)[0]
     owed, weights, progress = zip(*pool.run(ranks, load_rank_zeros, method, saved), strict=True)
     assert owed[0].any()
-    assert torch.equal(owed[0], owed[-1])
+    sums = masks(0, 4)[0].has(torch.arange(len(owed[0]))) & (saved_with == "sumtopk")
+    assert torch.equal(owed[0].where(~sums, 0), owed[-1])  # rank 0's sums count only once
     assert torch.equal(weights[0], weights[-1])
     assert progress[0] < 0.5
 
@@ -300,3 +304,20 @@ def test_states_of_every_released_format_open_whole(pool, tmp_path, version, kin
     assert set(memory["method"]) == ({"loads", "threshold_ratio"} if kind == "rank" else set())
     waits = memory["waits"] and memory["waits"]["bias"].tolist()
     assert waits == {1: {}, 2: [3, 3, 3, 1]}[version]
+
+
+def open_under_the_default(group, path):
+    run = Run(group, model=nn.Linear(12, 4))
+    run.hook.load_state_dict(torch.load(path, weights_only=True))
+    owed = run.owed()
+    return owed, run.train(range(2))
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize(("kind", "key"), [("rank", "rank0"), ("full", "all")])
+def test_they_open_whole_under_the_default_method_too(pool, version, kind, key):
+    path = STATES / f"format{version}-{kind}.pt"
+    saved = vector(torch.load(path, weights_only=True)[key]["residual"].values())
+    owed, weights = zip(*pool.run(3, open_under_the_default, path), strict=True)
+    assert all(torch.equal(one, saved) for one in owed)
+    assert all(torch.equal(one, weights[0]) for one in weights)

@@ -208,7 +208,7 @@ def test_the_promises_on_nccl(ranks, way):
         pytest.skip("NCCL needs a GPU for each rank")
     pool = processes.Pool(ranks)
     try:
-        for method in ("deft", "exdyna", "spardl", "topk", "cltk", "threshold"):
+        for method in ("auto", "deft", "exdyna", "spardl", "topk", "cltk", "threshold"):
             assert_kept(pool.run(ranks, on_nccl, way, method))
     finally:
         pool.close()

@@ -17,9 +17,9 @@ from support.promises import SHAPES, entries, noise, trace
 from support.ranks import ProcessRank, Weights, wrap
 
 
-def make_plan(sizes, norms, k, owners, squared=False):
+def make_plan(sizes, norms, k, owners):
     sizes, norms = torch.tensor(sizes), torch.tensor(norms, dtype=torch.float32)
-    table = plan.deft(sizes, norms, k, owners, squared)
+    table = plan.deft(sizes, norms, k, owners)
     return list(map(Segment._make, table.tolist()))
 
 
@@ -29,11 +29,11 @@ layers = st.lists(
 )
 
 
-@given(layers, st.integers(1, 70), st.booleans(), st.data())
-def test_segments_tile_the_model_and_quotas_sum_to_k(layers, ranks, squared, data):
+@given(layers, st.integers(1, 70), st.data())
+def test_segments_tile_the_model_and_quotas_sum_to_k(layers, ranks, data):
     sizes, norms = zip(*layers, strict=True)
     k = data.draw(st.integers(0, sum(sizes)) | st.integers(0, min(100, sum(sizes))))
-    segments = make_plan(sizes, norms, k, range(ranks), squared)
+    segments = make_plan(sizes, norms, k, range(ranks))
 
     edges = list(itertools.accumulate((s.length for s in segments), initial=0))
     assert [s.start for s in segments] == edges[:-1]
@@ -49,13 +49,6 @@ def test_segments_tile_the_model_and_quotas_sum_to_k(layers, ranks, squared, dat
 def test_quotas_follow_the_norms_and_a_full_layer_passes_its_surplus_on():
     segments = make_plan([1000, 1000, 5, 1000], [1, 3, 2, 0], 408, [0])
     assert [s.quota for s in segments] == [101, 301, 5, 1]
-
-
-@pytest.mark.parametrize("scale", [2.0**-100, 1, 2.0**100])
-def test_squared_quotas_are_the_same_for_a_layer_that_is_cut(scale):
-    norms = [scale, 2 * scale, 4 * scale]
-    segments = make_plan([1000, 1000, 6000], norms, 214, [0, 1], squared=True)
-    assert [s.quota for s in segments] == [11, 41, 81, 81]
 
 
 def test_with_too_few_to_go_round_the_largest_norms_win():

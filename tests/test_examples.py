@@ -249,3 +249,9 @@ def test_the_demo_prints_both_runs():
     table = torchrun("examples/demo.py", "--steps", 5).stdout
     assert re.search(r"held-out loss +\d\.\d+ +\d\.\d+", table)
     assert re.search(r"bytes sent by a rank +[\d.]+MB +[\d.]+kB", table)
+
+
+def test_diloco_learns_with_sparse_outer_steps():
+    printed = torchrun("examples/diloco.py", "--rounds", 6, "--inner-steps", 4).stdout
+    assert float(re.search(r"held-out loss: (\S+)", printed)[1]) < math.log(1000) - 1
+    assert re.search(r"bytes sent by a rank: [\d.]+kB", printed)

@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from sparsegrad.ops import pytorch
-from sparsegrad.ops.interface import GRADIENT_DTYPES, Segment, Sparse, as_table
+from sparsegrad.ops.interface import GRADIENT_DTYPES, Search, Segment, Sparse, as_table
+from sparsegrad.ops.shares import masks
 
 every_dtype = pytest.mark.parametrize("dtype", GRADIENT_DTYPES, ids=str)
 
@@ -57,7 +59,7 @@ class Twins:
             scale = theirs[:, ::2].sum(1, keepdim=True)
             assert ((ours - theirs).abs() <= 1e-5 * scale + 1e-37).all()
         elif theirs is not None:
-            assert_same(ours, theirs)
+            tree_map(assert_same, ours, theirs)
         return ours
 
 
@@ -162,6 +164,39 @@ SEGMENTS = as_table(
 def test_selection_across_pieces(scattered, owner, factor):
     scattered.both("measure")
     scattered.both("select", SEGMENTS, owner, factor)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 7])
+@pytest.mark.parametrize("factor", [None, 1 / 3])
+def test_selection_within_a_share_across_pieces(scattered, ranks, factor):
+    first, second = (SEGMENTS * torch.tensor([1, 1, 1, 0]) for _ in range(2))
+    second[:, 2] = torch.tensor([0, 5, 9_000, 1, 50, 0])
+    searches = list(map(Search, (first, second), masks(ranks // 2, ranks), strict=True))
+    for search, found in zip(
+        searches, scattered.both("select_among", searches, factor), strict=True
+    ):
+        assert search.mask.has(found.positions).all()
+        assert_same(found.values, scattered.both("read", found.positions))
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("quota", [1, 700, 30_000])
+def test_selection_within_a_share_takes_no_zero(kernels, kind, quota):
+    residual, mask = INPUTS[kind](70_001, torch.float32).float(), masks(1, 3)[0]
+    twins = Twins(kernels, residual, [torch.zeros(70_001)], [(70_001, 0, 0, 0)])
+    [(chosen, _)] = twins.both(
+        "select_among", [Search(as_table([Segment(0, 70_001, quota, 0)]), mask)]
+    )
+    assert len(chosen) == min(quota, mask.has(residual.nonzero()).sum())
+    assert residual[chosen].all()
+
+
+def test_a_rough_measure_reads_all_of_the_gradient_and_estimates_the_residual(kernels):
+    n = 1_000_003
+    residual, gradient = torch.randn(n) * torch.linspace(0, 2, n), torch.zeros(n)
+    gradient[123_457] = 3
+    rr, _, gg = kernels.bind(residual, [gradient], torch.tensor([(n, 0, 0, 0)])).measure(True)[0]
+    assert (float(rr), gg) == (pytest.approx(float(residual.square().sum()), rel=0.05), 9)
 
 
 @every_dtype

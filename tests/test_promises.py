@@ -6,8 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from sparsegrad import DEFT, CLTk, ExDyna, SparDL, Threshold, TopK, ops
-from sparsegrad.methods.deft import SquaredDEFT
+from sparsegrad import DEFT, CLTk, ExDyna, SparDL, SumTopK, Threshold, TopK, ops
 from support import threads
 from support.promises import (
     SHAPES,
@@ -23,7 +22,7 @@ from support.promises import (
 from support.ranks import Weights, flat, make_rank, wrap
 
 WORLD_SIZES = [1, 2, 3, 4, 5, 6, 7, 14, 16, 64]  # threads from 7 up
-PLAIN_METHODS = [DEFT(), SquaredDEFT(), ExDyna(), TopK(), CLTk(), Threshold(2.5)]
+PLAIN_METHODS = [SumTopK(), DEFT(), ExDyna(), TopK(), CLTk(), Threshold(2.5)]
 EVERY_METHOD = [*PLAIN_METHODS, SparDL(), SparDL(2), SparDL(2, "bruck")]
 
 
@@ -51,11 +50,14 @@ every_method = pytest.mark.parametrize("method", EVERY_METHOD, ids=describe)
 
 def assert_density(traces, method, density, shapes=SHAPES):
     k = max(1, round(density * entries(shapes)))
-    for stats in traces[0].stats:
+    for step, stats in enumerate(traces[0].stats):
+        nonzero = sum(one.fed[step] for one in traces).count_nonzero()
         if stats.dense_steps:  # a union has no bound, and neither has a model of a few entries
             assert isinstance(method, TopK | Threshold) or entries(shapes) < 10
         elif isinstance(method, DEFT | CLTk):
             assert stats.selected == k
+        elif isinstance(method, SumTopK):
+            assert 0.95 * min(k, nonzero) <= stats.selected <= k
         elif isinstance(method, SparDL):
             assert stats.selected <= k
         elif isinstance(method, ExDyna):

@@ -95,7 +95,7 @@ def test_the_plan_for_1024_ranks_has_few_segments_and_even_loads():
 
 def test_the_agreement_is_a_small_part_at_64_ranks():
     # Its size depends on the number of layers alone, so 64 ranks need not hold the full model.
-    stats = threads.run(64, last_stats, [(50,)] * len(RESNET18))
+    stats = threads.run(64, last_stats, [(50,)] * len(RESNET18), method="deft")
     sizes, k = torch.tensor([entries([s]) for s in RESNET18]), round(0.001 * entries(RESNET18))
     segments = plan.deft(sizes, sizes.sqrt(), k, range(64))
     payload = (sum(plan.coded_sizes(segments, 64)) + 4 * k) * 63 / 64
@@ -104,7 +104,7 @@ def test_the_agreement_is_a_small_part_at_64_ranks():
 
 @pytest.mark.parametrize(
     "method",
-    ["deft", "exdyna", "topk", "cltk", Threshold(1e-4), "spardl", SparDL(3), SparDL(6)],
+    ["auto", "deft", "exdyna", "topk", "cltk", Threshold(1e-4), "spardl", SparDL(3), SparDL(6)],
     ids=str,
 )
 @pytest.mark.parametrize("density", [0.3, 0.6, 0.9, 0.999])

@@ -36,7 +36,7 @@ typedef struct {
 typedef struct {
     const char *name;
     bool (*supported)(void);
-    // Sums in float32, so a slice with huge entries comes out infinite.
+    // Sums in float32, so a slice with huge entries comes out infinite. It may have no residual.
     sg_moments (*measure)(const sg_piece *slice);
     // residual += factor * gradient, and gradient = 0. Marks the sums that reach `floor`, unless
     // `marks` is NULL.

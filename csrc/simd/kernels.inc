@@ -70,11 +70,12 @@ typedef struct {
 
 SG_INLINE SG_TARGET void measure_lanes(sg_dtype dtype, sg_piece slice, int64_t at, int64_t lanes,
                                        lane_moments *sums) {
-    vec r = load_lanes(slice.residual, SG_FLOAT32, at, lanes);
     vec g = load_lanes(slice.gradient, dtype, at, lanes);
+    sums->gg = vec_add(sums->gg, vec_mul(g, g));
+    if (!slice.residual) return;
+    vec r = load_lanes(slice.residual, SG_FLOAT32, at, lanes);
     sums->rr = vec_add(sums->rr, vec_mul(r, r));
     sums->rg = vec_add(sums->rg, vec_mul(r, g));
-    sums->gg = vec_add(sums->gg, vec_mul(g, g));
 }
 
 SG_INLINE SG_TARGET sg_moments measure_as(sg_dtype dtype, sg_piece slice) {

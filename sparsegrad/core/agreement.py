@@ -1,10 +1,12 @@
 """The first round of a step, in which the ranks agree on everything that the rest depends on.
 
 Its messages have sizes that no setting can change, so that ranks which disagree raise an error
-instead of sending each other messages of the wrong size.
+instead of sending each other messages of the wrong size. Once they have agreed on a method that
+needs no norms, they go on with a brief form.
 """
 
 import itertools
+import math
 import struct
 import zlib
 from typing import NamedTuple
@@ -30,25 +32,62 @@ class Report(NamedTuple):
     forgot: bool  # it has just loaded a state that lacks its own memory of the method
     joined: bool  # it has run out of inputs under Join, and follows the others
     refused: bool = False  # its input was wrong, so it is about to raise
+    finite: bool = True  # only the brief form sets it, for want of norms
 
 
-_HEADER = struct.Struct("<Iddq???x")  # a checksum of the settings, then a Report
+_HEADER = struct.Struct("<Iddq????")  # a checksum of the settings, then a Report
 
 
 class Agreement(NamedTuple):
     leader: Report  # of the first rank that has not joined
     forgot: bool  # on any rank
     active: list[int]  # the ranks that have not joined
-    norms: Tensor  # of each layer, pooled over the ranks; negative where no rank used the layer
+    finite: bool  # on all ranks
+    used: Tensor | None  # for each layer, whether some rank used it; None if all did
+    norms: Tensor  # of each layer: pooled over the ranks, or in the brief form this rank's own
 
 
 def agree(exchange: Exchange, settings: str, report: Report, norms: Tensor) -> Agreement:
     """`norms` is float32: infinite for a layer with inf or NaN, and negative for an unused one."""
-    header = _HEADER.pack(zlib.crc32(settings.encode()), *report)
-    alike, pooled = _pool(exchange, header, norms)
-    if alike:
-        return Agreement(report, report.forgot, list(range(exchange.ranks)), pooled)
-    return Agreement(*_reconcile(exchange, settings, header), pooled)
+    alike, pooled = _pool(exchange, _header(settings, report), norms)
+    values = pooled.tolist()
+    used = ~pooled.signbit() if any(math.copysign(1, norm) < 0 for norm in values) else None
+    reports = [report] * exchange.ranks if alike else _reconcile(exchange, settings, report)
+    return _conclude(reports, max(values) < math.inf, used, pooled)
+
+
+def agree_briefly(
+    exchange: Exchange, settings: str, report: Report, norms: Tensor, tracks_use: bool
+) -> Agreement:
+    """A rank sends a checksum of its report, and a bit for each layer if some may be unused."""
+    report = report._replace(finite=max(map(abs, norms.tolist())) < math.inf)
+    checksum = zlib.crc32(_header(settings, report)) | 1  # zero passes a difference on
+    flags = (~norms.signbit()).tolist() if tracks_use else []
+    used, size = sum(flag << layer for layer, flag in enumerate(flags)), 4 + (len(flags) + 7) // 8
+    for stage in routes.stages(exchange.rank, exchange.ranks, MOST_RANKS_IN_ONE_ROUND):
+        message = _as_tensor((used << 32 | checksum).to_bytes(size, "little"))
+        rows = exchange.relay(message, stage.targets, dict.fromkeys(stage.sources, size))
+        for row in rows.view(-1, size).tolist():
+            their_used, their_checksum = divmod(int.from_bytes(row, "little"), 2**32)
+            used |= their_used
+            checksum = checksum if their_checksum == checksum else 0
+    reports = [report] * exchange.ranks if checksum else _reconcile(exchange, settings, report)
+    flags = [bool(used >> layer & 1) for layer in range(len(flags))]
+    mask = None if all(flags) else torch.tensor(flags, device="cpu")
+    return _conclude(reports, all(one.finite for one in reports), mask, norms)
+
+
+def _header(settings: str, report: Report) -> bytes:
+    return _HEADER.pack(zlib.crc32(settings.encode()), *report)
+
+
+def _active(reports: list[Report]) -> list[int]:
+    return [rank for rank, one in enumerate(reports) if not one.joined] or [*range(len(reports))]
+
+
+def _conclude(reports: list[Report], finite: bool, used: Tensor | None, norms: Tensor) -> Agreement:
+    active, forgot = _active(reports), any(report.forgot for report in reports)
+    return Agreement(reports[active[0]], forgot, active, finite, used, norms)
 
 
 def require_same_lines(exchange: Exchange, subject: str, lines: list[str]) -> None:
@@ -78,23 +117,22 @@ def _pool(exchange: Exchange, header: bytes, norms: Tensor) -> tuple[bool, Tenso
     return alike, norms
 
 
-def _reconcile(exchange: Exchange, settings: str, header: bytes) -> tuple[Report, bool, list[int]]:
+def _reconcile(exchange: Exchange, settings: str, report: Report) -> list[Report]:
     """A second look, at every rank's header. They may differ under Join, or after loading."""
     ranks = exchange.ranks
-    headers = bytes(exchange.all_gather(_as_tensor(header)).tolist())
+    headers = bytes(exchange.all_gather(_as_tensor(_header(settings, report))).tolist())
     checksums, reports = [], []
     for checksum, *fields in _HEADER.iter_unpack(headers):
         checksums.append(checksum)
         reports.append(Report(*fields))
-    active = [rank for rank in range(ranks) if not reports[rank].joined] or list(range(ranks))
 
     if refused := [rank for rank in range(ranks) if reports[rank].refused]:
         raise RuntimeError(f"sparsegrad: rank {refused[0]} was given the wrong tensors to average")
     if len(set(checksums)) > 1:
         _require_same("settings", dict(enumerate(_gather_text(exchange, settings))))
-    _require_same("density", {rank: reports[rank].density for rank in active})
+    _require_same("density", {rank: reports[rank].density for rank in _active(reports)})
     _require_same("the number of steps taken", {r: reports[r].steps for r in range(ranks)})
-    return reports[active[0]], any(r.forgot for r in reports), active
+    return reports
 
 
 def _as_tensor(data: bytes, dtype: torch.dtype = torch.uint8) -> Tensor:

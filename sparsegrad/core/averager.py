@@ -18,7 +18,7 @@ from sparsegrad.core.settings import Settings
 from sparsegrad.core.stats import Stats
 from sparsegrad.core.stepper import Gradients, Outcome, Stepper
 from sparsegrad.core.tensors import Signature
-from sparsegrad.methods import Method
+from sparsegrad.methods import Method, SumTopK
 from sparsegrad.ops.buffers import Buffers
 
 
@@ -45,7 +45,7 @@ class Averager:
         density: float = 0.01,
         warmup_steps: int = 0,
         local_clip: float | None = None,
-        wire_dtype: torch.dtype = torch.bfloat16,
+        wire_dtype: torch.dtype | None = None,
         always_dense: Collection[str] = (),
         context: str = "",
     ) -> None:
@@ -135,6 +135,8 @@ class Averager:
         saved = checkpoint.unpack(state, self.residuals.templates)
         for name, residual in self.residuals.by_name().items():
             residual.copy_(saved.residual[name].detach())
+        if saved.rank not in (None, self.exchange.rank) and saved.method.startswith("SumTopK("):
+            SumTopK.disown(self.residuals.flat, saved.rank, saved.ranks)
         ours = self.exchange.rank, self.exchange.ranks, self._stepper.settings.method.describe()
         is_ours = (saved.rank, saved.ranks, saved.method) == ours
         self._restart(saved.steps, saved.memory if is_ours else {}, saved.delays)

@@ -8,7 +8,7 @@ import torch
 from sparsegrad import checks
 from sparsegrad.methods import Method
 
-WIRE_DTYPES = (torch.bfloat16, torch.float32)  # float16 lacks the range
+WIRE_DTYPES = (None, torch.bfloat16, torch.float32)  # float16 lacks the range
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Settings:
     method: Method
     warmup_steps: int = 0
     local_clip: float | None = None
-    wire_dtype: torch.dtype = torch.bfloat16
+    wire_dtype: torch.dtype | None = None
     context: str = ""  # anything else that the ranks must share
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad.comm.exchange import Exchange, all_reduce_bytes, stored_bytes
-from sparsegrad.core.agreement import Agreement, Report, agree
+from sparsegrad.core.agreement import Agreement, Report, agree, agree_briefly
 from sparsegrad.core.settings import Settings
 from sparsegrad.core.stats import Counts, Stats
 from sparsegrad.methods.step import DenseIsCheaper, Step
@@ -50,13 +50,14 @@ class Stepper:
         self.memory: dict[str, Any] = {}
         self.forgot = False  # whether a loaded state lacked the memory
         self.stats = Stats()
+        self._has_agreed = False
 
     def refuse(self, layers: int) -> None:
         """Takes part in a step only to make the other ranks raise."""
         report = Report(self.density, 1.0, self.steps, self.forgot, joined=False, refused=True)
         norms = torch.zeros(layers, dtype=torch.float32, device="cpu")
         with contextlib.suppress(RuntimeError):
-            agree(self.exchange, self.settings.description, report, norms)
+            self._agree(report, norms, tracks_use=False)
 
     def run(self, gradients: Gradients, buffers: Buffers) -> Outcome:
         """Leaves unused layers alone: they hold stale gradients, and DDP ignores our output."""
@@ -71,19 +72,17 @@ class Stepper:
             self.density, gradients.loss_scale, self.steps, self.forgot, gradients.joined
         )
         with stage("agree"):
-            agreement = agree(exchange, self.settings.description, report, norms)
+            agreement = self._agree(report, norms, tracks_use=gradients.used is not None)
         exchange.agreement_bytes = exchange.bytes_sent
         self.density, self.forgot = agreement.leader.density, False
         if agreement.forgot:  # ranks that remembered different things would plan differently
             self.memory = {}
 
-        pooled = agreement.norms.tolist()
-        mask = None if gradients.used is None else ~agreement.norms.signbit()
-        used = [True] * len(pooled) if mask is None else mask.tolist()
-        finite = max(pooled) < math.inf
+        finite, mask = agreement.finite, agreement.used
+        used = [True] * len(norms) if mask is None else mask.tolist()
         result = None
         if finite:
-            step = self._begin_step(layout, buffers, mask, factor, agreement)
+            step = self._begin_step(layout, buffers, factor, agreement)
             result, layout = self._reduce(step), step.layout
             with stage("deliver"):
                 self._deliver(step, result, gradients, factor, agreement.leader.loss_scale)
@@ -111,9 +110,21 @@ class Stepper:
         )
         return Outcome(used, None if result is None else result.positions, layout)
 
+    def _agree(self, report: Report, norms: Tensor, tracks_use: bool) -> Agreement:
+        exchange, settings = self.exchange, self.settings.description
+        if self.settings.method.pools_norms:
+            return agree(exchange, settings, report, norms)
+        settings += ", find_unused_parameters or static_graph" * tracks_use
+        if self._has_agreed:
+            agreement = agree_briefly(exchange, settings, report, norms, tracks_use)
+        else:
+            agreement, self._has_agreed = agree(exchange, settings, report, norms), True
+        return agreement._replace(norms=norms.abs())
+
     def _measure(self, gradients: Gradients, buffers: Buffers) -> tuple[float, Tensor]:
         """The factor with which the gradient enters the residual, and the norms for `agree`."""
-        moments, used = buffers.view(gradients.layout).measure(), gradients.used
+        view, used = buffers.view(gradients.layout), gradients.used
+        moments = view.measure(roughly=not self.settings.method.pools_norms)
         if gradients.dense_layers:
             dense = [(0, 0, _squared_norm(layer)) for layer in gradients.dense_layers]
             moments = torch.cat([moments, moments.new_tensor(dense)])
@@ -152,17 +163,12 @@ class Stepper:
         _multiply([*gradients.buckets, *gradients.dense_buckets], gradients.loss_scale / scale)
 
     def _begin_step(
-        self,
-        layout: Layout,
-        buffers: Buffers,
-        used: Tensor | None,
-        factor: float,
-        agreement: Agreement,
+        self, layout: Layout, buffers: Buffers, factor: float, agreement: Agreement
     ) -> Step:
         norms = agreement.norms[: layout.sizes.numel()]
         k = max(1, round(self.density * layout.entries))
-        if used is not None:
-            used = used[: len(norms)]
+        if agreement.used is not None:
+            used = agreement.used[: len(norms)]
             layout, norms = layout.subset(used), norms[used]
         turn = self.steps % len(agreement.active)
         return Step(
@@ -171,7 +177,8 @@ class Stepper:
             layer_sizes=layout.sizes,
             layer_norms=norms,
             owners=agreement.active[turn:] + agreement.active[:turn],
-            wire_dtype=self.settings.wire_dtype,
+            wire_dtype=self.settings.wire_dtype or torch.bfloat16,
+            exact_values=self.settings.wire_dtype is not None,
             memory=self.memory,
             exchange=self.exchange,
             layout=layout,

@@ -37,7 +37,7 @@ class HookState:
         warmup_steps: int = 0,
         local_clip: float | None = None,
         grad_scaler: GradScaler | None = None,
-        wire_dtype: torch.dtype = torch.bfloat16,
+        wire_dtype: torch.dtype | None = None,
         allow_cleared_gradients: bool = False,
     ) -> None:
         passed = parameters_of(optimizer)
@@ -165,7 +165,7 @@ def register(
     warmup_steps: int = 0,
     local_clip: float | None = None,
     grad_scaler: GradScaler | None = None,
-    wire_dtype: torch.dtype = torch.bfloat16,
+    wire_dtype: torch.dtype | None = None,
     allow_cleared_gradients: bool = False,
 ) -> HookState:
     """Makes `ddp` send only a sparse part of each gradient, and keep the rest for later steps.

@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 from sparsegrad.methods.base import Method
 from sparsegrad.methods.cltk import CLTk
-from sparsegrad.methods.deft import DEFT, SquaredDEFT
+from sparsegrad.methods.deft import DEFT
 from sparsegrad.methods.exdyna import ExDyna
 from sparsegrad.methods.spardl import SparDL
+from sparsegrad.methods.sumtopk import SumTopK
 from sparsegrad.methods.threshold import Threshold
 from sparsegrad.methods.topk import TopK
 
-__all__ = ["DEFT", "CLTk", "ExDyna", "Method", "SparDL", "Threshold", "TopK"]
+__all__ = ["DEFT", "CLTk", "ExDyna", "Method", "SparDL", "SumTopK", "Threshold", "TopK"]
 
 BY_NAME: dict[str, Callable[[], Method]] = {
-    "auto": DEFT,
+    "auto": SumTopK,
+    "sumtopk": SumTopK,
     "deft": DEFT,
     "exdyna": ExDyna,
     "spardl": SparDL,
@@ -31,4 +33,4 @@ def resolve(method: str | Method, for_sgd: bool = False) -> Method:
         raise TypeError(f"method must be {choices}, got {method!r}")
     if method not in BY_NAME:
         raise ValueError(f"unknown method {method!r}: use {choices}")
-    return SquaredDEFT() if method == "auto" and for_sgd else BY_NAME[method]()
+    return SumTopK(squared=True) if method == "auto" and for_sgd else BY_NAME[method]()

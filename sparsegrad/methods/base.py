@@ -1,6 +1,7 @@
 """The class that every method extends."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 from sparsegrad.methods.step import Step
 from sparsegrad.ops.interface import Sparse
@@ -12,6 +13,9 @@ class Method(ABC):
     Attributes hold options. What changes from step to step goes in `step.memory`, so that one
     object can serve several models.
     """
+
+    # If not, `step.layer_norms` are this rank's own, and the agreement takes only a few bytes.
+    pools_norms: ClassVar[bool] = True
 
     @abstractmethod
     def reduce(self, step: Step) -> Sparse:

@@ -18,13 +18,3 @@ class DEFT(Method):
     def partition(self, sizes: Tensor, norms: Tensor, k: int, owners: list[int]) -> Tensor:
         """The segments for layers of these sizes and norms, as the rows of an int64 table."""
         return plan.deft(sizes, norms, k, owners)
-
-
-class SquaredDEFT(DEFT):
-    """Shares go by the squares of the norms. This is "auto" under SGD.
-
-    Of noisy gradients, that leaves the smallest residual, and SGD's update is in proportion to it.
-    """
-
-    def partition(self, sizes: Tensor, norms: Tensor, k: int, owners: list[int]) -> Tensor:
-        return plan.deft(sizes, norms, k, owners, squared=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsegrad.comm.exchange import Exchange
 from sparsegrad.ops import plan
 from sparsegrad.ops.buffers import Buffers
-from sparsegrad.ops.interface import FlatView, Ops, Segment, Sparse, as_table
+from sparsegrad.ops.interface import FlatView, Ops, Search, Segment, Sparse, as_table
 from sparsegrad.ops.layout import Layout
 from sparsegrad.profiling import stage
 
@@ -29,9 +29,10 @@ class Step:
     number: int  # of steps taken before this one
     k: int
     layer_sizes: Tensor
-    layer_norms: Tensor  # the root mean square over the ranks
+    layer_norms: Tensor  # the root mean square over the ranks, if the method `pools_norms`
     owners: list[int]  # the ranks that have fresh gradients, in an order that rotates each step
     wire_dtype: torch.dtype
+    exact_values: bool  # the script chose that dtype, so no value may be sent more coarsely
     memory: dict[str, Any]  # numbers and CPU tensors that the method keeps between steps
     exchange: Exchange
     layout: Layout
@@ -72,6 +73,12 @@ class Step:
         factor, self._gradient_factor = self._gradient_factor, None
         with stage("select"):
             return self.residual.select(as_table(segments), self.rank, factor)
+
+    def select_among(self, searches: Sequence[Search]) -> list[Sparse]:
+        """The entries that one or two searches find in one pass, with their values."""
+        factor, self._gradient_factor = self._gradient_factor, None
+        with stage("select"):
+            return self.residual.select_among(searches, factor)
 
     def share(self, segments: Sequence[Segment] | Tensor, positions: Tensor) -> Tensor:
         """Tells all ranks the positions chosen here. Returns those of every segment, in turn."""

@@ -8,7 +8,7 @@ import torch
 from sparsegrad import checks
 from sparsegrad.methods.base import Method
 from sparsegrad.methods.step import Step
-from sparsegrad.methods.topk import average_union
+from sparsegrad.methods.topk import union_of_tops
 from sparsegrad.ops.interface import Sparse
 
 
@@ -26,4 +26,4 @@ class Threshold(Method):
         value = self.value or 1 / (2 * math.sqrt(step.k))
         threshold = torch.tensor([value], dtype=torch.float32, device="cpu")
         counts = step.agree(step.residual.count_reaching(threshold)).view(-1)
-        return average_union(step, dict(enumerate(counts.tolist())))
+        return step.average(union_of_tops(step, dict(enumerate(counts.tolist()))))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad import _core
-from sparsegrad.ops.interface import Sparse
+from sparsegrad.ops.interface import Search, Sparse
 
 CPU = torch.device("cpu")
 raw = torch.to_dlpack  # a tensor as the core takes it
@@ -52,12 +52,12 @@ def _count_reaching(source: Any, thresholds: Tensor) -> Tensor:
 
 class FlatView:
     def __init__(self, residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> None:
-        self.bound = _core.bind(raw(residual), tuple(map(raw, buckets)), raw(places))
-        self.pieces, self._entries = len(places), int(places[:, 0].sum())
+        self.bound, self._entries = _core.bind(raw(residual), tuple(map(raw, buckets)), raw(places))
+        self.pieces = places.shape[0]
 
-    def measure(self) -> Tensor:
+    def measure(self, roughly: bool = False) -> Tensor:
         moments = empty(self.pieces, 3, dtype=torch.float64)
-        _core.measure(self.bound, raw(moments))
+        _core.measure(self.bound, raw(moments), roughly)
         return moments
 
     def accumulate(self, factor: float) -> None:
@@ -71,6 +71,17 @@ class FlatView:
         positions = empty(_core.count_selected(self._entries, table, owner))
         _core.select(self.bound, table, owner, factor is not None, factor or 0, raw(positions))
         return positions
+
+    def select_among(self, searches: Sequence[Search], factor: float | None = None) -> list[Sparse]:
+        results, arguments = [], []
+        for segments, mask in searches:
+            table = raw(segments)
+            most = _core.count_selected(self._entries, table, 0)
+            positions, values = empty(most), empty(most, dtype=torch.float32)
+            results.append(Sparse(positions, values))
+            arguments.append((table, raw(mask.packed), mask.period, raw(positions), raw(values)))
+        counts = _core.select_among(self.bound, factor is not None, factor or 0, *arguments)
+        return [result.first(count) for result, count in zip(results, counts, strict=False)]
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:
         return _count_reaching(self.bound, thresholds)
@@ -97,6 +108,11 @@ class FlatView:
 
 def bind(residual: Tensor, buckets: Sequence[Tensor], places: Tensor) -> FlatView:
     return FlatView(residual, buckets, places)
+
+
+def bind_vector(values: Tensor) -> FlatView:
+    """A float32 vector in the residual's place, to select from."""
+    return FlatView(values, [values], torch.tensor([(values.numel(), 0, 0, 0)], device=CPU))
 
 
 def catch_up(tensors: Sequence[Any], positions: Tensor, rows: Tensor, table: Tensor) -> None:

@@ -41,12 +41,53 @@ class Sparse(NamedTuple):
     positions: Tensor
     values: Tensor
 
+    def first(self, count: int) -> Sparse:
+        if count == self.positions.numel():
+            return self
+        return Sparse(self.positions[:count], self.values[:count])
+
+    def to(self, device: torch.device) -> Sparse:
+        if device == self.positions.device:
+            return self
+        return Sparse(upload(self.positions, device), upload(self.values, device))
+
+
+class Mask(NamedTuple):
+    """A set of positions that repeats every `period`."""
+
+    packed: Tensor  # a bit for each position, as `sg_mask` in csrc/flat.h has them, on the CPU
+    period: int
+
+    def has(self, positions: Tensor) -> Tensor:
+        """For positions on the CPU."""
+        bits = positions % self.period
+        return self.packed[bits // 8] >> bits % 8 & 1 == 1
+
+    def zero_outside(self, vector: Tensor) -> Tensor:
+        """In place, for a vector that starts at position 0."""
+        outside = upload(~self.has(torch.arange(self.period, device="cpu")), vector.device)
+        rest = len(vector) % self.period
+        periods, last = vector.split([len(vector) - rest, rest])
+        periods.view(-1, self.period).masked_fill_(outside, 0)
+        last.masked_fill_(outside[:rest], 0)
+        return vector
+
+
+class Search(NamedTuple):
+    """In segments of owner 0, the top-k among a mask's entries that are not zero."""
+
+    segments: Tensor
+    mask: Mask
+
 
 class FlatView(Protocol):
     """One run of positions over pieces of the residual and of the buckets."""
 
-    def measure(self) -> Tensor:
-        """For each piece, the sums of r*r, r*g and g*g: float64, on the CPU. Changes nothing."""
+    def measure(self, roughly: bool = False) -> Tensor:
+        """For each piece, the sums of r*r, r*g and g*g: float64, on the CPU. Changes nothing.
+
+        `roughly` allows estimates of the first two.
+        """
 
     def accumulate(self, factor: float) -> None:
         """residual += factor * gradient, and gradient = 0."""
@@ -58,6 +99,12 @@ class FlatView(Protocol):
         """The residual's exact top-k in each of the owner's segments, as ascending positions.
 
         With a `factor`, it does the work of `accumulate` first, in the same pass if it can.
+        """
+
+    def select_among(self, searches: Sequence[Search], factor: float | None = None) -> list[Sparse]:
+        """As `select`, for one or two searches whose segments differ only in their quotas.
+
+        A segment with fewer entries to offer than its quota gives them all.
         """
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad.ops.interface import upload
+from sparsegrad.ops.shares import Shares
 
 LENGTH, RESIDUAL_OFFSET, BUCKET, BUCKET_OFFSET = range(4)
 
@@ -23,6 +24,7 @@ class Layout:
         self.entries = int(self.sizes.sum())
         self._last_subset: tuple[Tensor, Layout] | None = None
         self._stripings: dict[int, Layout] = {}
+        self._shares: dict[tuple[int, int], Shares] = {}
 
     @cached_property
     def edges(self) -> Tensor:
@@ -67,6 +69,11 @@ class Layout:
         if self._last_subset is None or not torch.equal(self._last_subset[0], kept):
             self._last_subset = kept, Layout(self.places[kept], self.device)
         return self._last_subset[1]
+
+    def shares(self, rank: int, ranks: int) -> Shares:
+        if (rank, ranks) not in self._shares:
+            self._shares[rank, ranks] = Shares(self.sizes, rank, ranks)
+        return self._shares[rank, ranks]
 
     def striped(self, blocks: int) -> Layout:
         """The same entries as `blocks` blocks in a row, each with a slice of every piece.

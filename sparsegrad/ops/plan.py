@@ -33,15 +33,23 @@ def pool_norms(norms: Tensor, divisor: int) -> Tensor:
     return pooled
 
 
-def deft(
-    sizes: Tensor, norms: Tensor, k: int, owners: Sequence[int], squared: bool = False
-) -> Tensor:
+def deft(sizes: Tensor, norms: Tensor, k: int, owners: Sequence[int]) -> Tensor:
     """DEFT's table of segments for layers of these sizes and norms, with a bin for each owner."""
-    problem = raw(sizes), raw(norms), raw(torch.tensor(owners, device="cpu")), k, squared
+    problem = raw(sizes), raw(norms), raw(torch.tensor(owners, device="cpu")), k
     most, scratch_words = _core.plan_deft(*problem)
     segments = empty(most, 4)
     count, _ = _core.plan_deft(*problem, raw(segments), raw(empty(scratch_words)))
     return segments[:count]
+
+
+def apportion(segments: Tensor, weights: Tensor, rooms: Tensor, total: int, seed: int) -> Tensor:
+    """The segments with quotas that follow float64 weights, up to their rooms and `total` in all.
+
+    Fractions are rounded so that they are met on average over successive seeds.
+    """
+    segments = segments.clone()
+    _core.apportion(raw(segments), raw(weights), raw(rooms), total, seed)
+    return segments
 
 
 def balance_blocks(loads: Tensor, parts: int) -> Tensor:

@@ -47,11 +47,12 @@ static uint64_t run(int kind, sg_dtype dtype, int64_t length) {
     sg_segment segment = {0, length, length % 2 ? next_random() % length : length / 50, 0};
 
     sg_moments moments;
-    sg_measure(&(sg_flat){&piece, 1, length}, &moments);
+    sg_measure(&(sg_flat){&piece, 1, length}, false, &moments);
     uint64_t hash = digest(1, &moments, sizeof moments);
     for (int accumulate = 0; accumulate < 2; accumulate++) {
         sg_flat flat = {accumulate ? &piece : &vector, 1, length};
-        sg_select(&flat, &(sg_selection){&segment, 1, 0, accumulate, 0.3F}, positions, scratch);
+        sg_search search = {&segment, NULL, positions, NULL, 0};
+        sg_select(&flat, &(sg_selection){&search, 1, 1, 0, accumulate, 0.3F}, scratch);
         hash = digest(hash, positions, 8 * segment.quota);
         int64_t counts[2];
         sg_count_reaching(&flat, (float[]){0, 0.5F}, 2, counts);

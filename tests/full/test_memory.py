@@ -80,7 +80,7 @@ def plain_peak():
 
 
 @pytest.mark.parametrize(
-    "method", ["deft", "exdyna", "cltk", "spardl", SparDL(2), SparDL(2, "bruck")], ids=str
+    "method", ["auto", "deft", "exdyna", "cltk", "spardl", SparDL(2), SparDL(2, "bruck")], ids=str
 )
 def test_four_bytes_a_parameter_and_64_a_selected_entry(plain_peak, method):
     extra = peak_in_new_processes(method) - plain_peak

@@ -21,6 +21,7 @@ TESTS = [
     "test_kernels.py",
     "test_threads.py",
     "test_codec.py",
+    "test_parcels.py",
     "test_topk.py",
     "test_module.py",
     "test_deft.py::test_segments_tile_the_model_and_quotas_sum_to_k",
@@ -131,11 +132,11 @@ def test_an_empty_tensors_other_extents_do_not_overflow(sanitized_python):
     assert sanitized_python(HUGE_BUT_EMPTY).stdout.strip() == "0"
 
 
-def test_the_decoder_survives_fuzzing(tmp_path):
+@pytest.mark.parametrize("target", ["fuzz_decode", "fuzz_parcel"])
+def test_the_decoders_survive_fuzzing(tmp_path, target):
     require("clang")
-    core = (ROOT / "csrc" / name for name in ("codec.c", "scatter.c", "parallel.c"))
-    sources = [ROOT / "tests/c/fuzz_decode.c", *core]
-    strict, fuzzer = ["-Wall", "-Wextra", "-Werror"], tmp_path / "fuzz_decode"
+    sources = [ROOT / f"tests/c/{target}.c", *CORE]
+    strict, fuzzer = ["-Wall", "-Wextra", "-Werror"], tmp_path / target
     run("clang", *C_FLAGS, *SANITIZE, "-fsanitize=fuzzer", *strict, *sources, "-lm", "-o", fuzzer)
     options = ["-seed=1", f"-runs={FUZZ_RUNS}", "-max_len=1024", "-len_control=0", "-timeout=60"]
     assert f"Done {FUZZ_RUNS} runs" in run(fuzzer, *options, cwd=tmp_path).stderr

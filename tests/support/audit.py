@@ -12,6 +12,7 @@ from support.promises import Trace
 from support.ranks import wrap
 
 METHODS = {
+    "sumtopk": "sumtopk",
     "deft": "deft",
     "exdyna": "exdyna",
     "spardl": "spardl",

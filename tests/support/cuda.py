@@ -63,7 +63,7 @@ def use_shim(path):
 class Mirror:
     """The CUDA operations, or a model's, on CPU tensors and with errors raised at once."""
 
-    STAY_ON_THE_CPU = ("segments", "places", "thresholds", "table")
+    STAY_ON_THE_CPU = ("segments", "searches", "places", "thresholds", "table")
 
     def __init__(self, device, target=cuda, buffers=()):
         self._device, self._target, self._buffers = device, target, buffers

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from sparsegrad import _core
+from sparsegrad.ops import masked
 from sparsegrad.ops.cpu import raw
 from sparsegrad.ops.cuda import driver
 from sparsegrad.ops.cuda.arguments import dtype_code, exactly, one_each, sums_before
-from sparsegrad.ops.interface import OWNER, QUOTA, Segment, as_table, upload
+from sparsegrad.ops.interface import OWNER, QUOTA, Search, Sparse, Segment, as_table, upload
 
 _DIGIT_SHIFTS = range(32 - _core.CUDA_DIGIT_BITS, -1, -_core.CUDA_DIGIT_BITS)
 _FAULTS = {
@@ -97,6 +98,7 @@ class FlatView(Pieces):
         self._buffers = exactly(torch.float32, residual), *buckets  # the table only points to them
         if not all(b.is_contiguous() and b.device == residual.device for b in self._buffers):
             raise TypeError("expected contiguous tensors on one device")
+        self._places = places
         facts = [(b.numel(), b.data_ptr(), b.itemsize, dtype_code(b)) for b in buckets]
         length, offset, bucket, at = places.unbind(1)
         size, address, itemsize, dtype = places.new_tensor(facts).view(-1, 4)[bucket].unbind(1)
@@ -106,7 +108,7 @@ class FlatView(Pieces):
         addresses = residual.data_ptr() + residual.itemsize * offset, address + itemsize * at
         super().__init__(torch.stack([length, *addresses, dtype], 1), residual.device)
 
-    def measure(self) -> Tensor:
+    def measure(self, roughly: bool = False) -> Tensor:
         (tiles, job), fault = self._every_piece, self.program.fault
         sums = self.new(tiles, 3, dtype=torch.float64)
         moments = self.new(3 * len(self.lengths), dtype=torch.float64)
@@ -120,6 +122,11 @@ class FlatView(Pieces):
 
     def accumulate(self, factor: float) -> None:
         self.select(as_table([]), 0, factor)
+
+    def select_among(self, searches: Sequence[Search], factor: float | None = None) -> list[Sparse]:
+        if factor is not None:
+            self.accumulate(factor)
+        return [masked.select_among(bind, self._buffers[0], self._places, one) for one in searches]
 
     def release(self, scale: float) -> None:
         tiles, job = self._every_piece

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from sparsegrad.ops import masked
+from sparsegrad.ops.interface import Search, Sparse
 from sparsegrad.ops.layout import Layout
 from sparsegrad.ops.pytorch.selection import count_reaching, owned, topk
 from sparsegrad.ops.rounding import narrow
@@ -39,7 +41,7 @@ class FlatView:
         parts = [residual[max(0, start - at) : stop - at] for (residual, _), at in spanned]
         return parts[0] if len(parts) == 1 else torch.cat([self._residual[:0], *parts])
 
-    def measure(self) -> Tensor:
+    def measure(self, roughly: bool = False) -> Tensor:
         moments = self._residual.new_zeros(len(self.pieces), 3, dtype=torch.float64)
         for row, piece in zip(moments, self.pieces, strict=True):
             for residual, gradient in zip(*(half.split(CHUNK) for half in piece), strict=True):
@@ -64,6 +66,13 @@ class FlatView:
             for start, length, quota, _ in owned(segments, owner)
         ]
         return torch.cat([self.layout.edges[:0], *chosen])
+
+    def select_among(self, searches: Sequence[Search], factor: float | None = None) -> list[Sparse]:
+        if factor is not None:
+            self.accumulate(factor)
+        return [
+            masked.select_among(bind, self._residual, self.layout.places, one) for one in searches
+        ]
 
     def count_reaching(self, thresholds: Tensor) -> Tensor:
         return count_reaching(self._values(0, self._edges[-1]), thresholds)

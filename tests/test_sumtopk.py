@@ -1,0 +1,122 @@
+"""The default method as a whole. test_promises.py and the tests of DDP run it too."""
+
+import math
+
+import pytest
+import torch
+
+from sparsegrad import SumTopK
+from sparsegrad.ops.shares import masks
+from support import threads
+from support.promises import SHAPES, assert_kept, entries, layered, noise, trace
+
+TABLE = [(500, 24), (30, 10)]
+
+
+def shared_but_small(shapes, rank, step):
+    """On each rank, the 100 entries that all ranks share are only the second largest."""
+    gradient = torch.zeros(entries(shapes))
+    gradient[100 * (rank + 1) : 100 * (rank + 2)] = 1.5
+    gradient[:100] = 1
+    return gradient
+
+
+def test_it_selects_on_the_sum(world):
+    options = {"shapes": [(10_000,)], "steps": 1, "wire_dtype": torch.float32}
+    delivered = world(6, trace, shared_but_small, **options)[0].delivered[0]
+    assert (delivered[:100] == 1).sum() >= 95
+
+
+def live_rows(shapes, rank, step):
+    """Two rows of a table, which have nearly all of the norm, and a small layer."""
+    gradient = noise(shapes, rank, step)
+    gradient[48 : 500 * 24] = 0
+    gradient[:48] *= 1000
+    return gradient
+
+
+def own_rows(shapes, rank, step):
+    gradient = torch.zeros(entries(shapes))
+    gradient[120 * rank : 120 * (rank + 1)] = noise([(120,)], rank, step)
+    return gradient
+
+
+def one_column(shapes, rank, step):
+    return noise(shapes, rank, step) * (torch.arange(entries(shapes)) % 24 == 0)
+
+
+def on_one_rank(shapes, rank, step):
+    return noise(shapes, rank, step) * (rank == 1)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8, 16])
+@pytest.mark.parametrize("gradients", [noise, live_rows, own_rows, one_column, on_one_rank])
+@pytest.mark.parametrize("k", [1, 7, 123])
+def test_it_delivers_nearly_k_in_three_rounds(world, ranks, gradients, k):
+    traces = world(ranks, trace, gradients, TABLE, steps=3, density=k / entries(TABLE))
+    assert_kept(traces)
+    for delivered, stats in zip(traces[0].delivered, traces[0].stats, strict=True):
+        assert 0.95 * k <= delivered.count_nonzero() <= k
+        assert stats.rounds == 3
+
+
+def in_one_share(shapes, rank, step):
+    return noise(shapes, rank, step) * masks(2, 4)[0].has(torch.arange(entries(shapes)))
+
+
+def test_entries_that_crowd_into_one_share_are_delivered_all_the_same(world):
+    traces = world(4, trace, in_one_share, TABLE)
+    assert_kept(traces)
+    assert [int(one.count_nonzero()) for one in traces[0].delivered] == [123] * 5
+
+
+def few(shapes, rank, step):
+    return noise(shapes, rank, step) * (torch.arange(entries(shapes)) < 40)
+
+
+def test_with_fewer_than_k_entries_all_are_delivered_in_three_rounds(world):
+    for stats in world(4, trace, few, TABLE)[0].stats:
+        assert (stats.selected, stats.rounds) == (40, 3)
+
+
+@pytest.mark.parametrize(("wire_dtype", "error"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
+def test_a_wire_dtype_gives_values_at_that_precision(world, wire_dtype, error):
+    traces = world(3, trace, few, TABLE, steps=1, wire_dtype=wire_dtype)
+    fed = torch.stack([one.fed[0] for one in traces])
+    assert ((traces[0].delivered[0] - fed.mean(0)).abs() <= error * fed.abs().mean(0)).all()
+
+
+def test_a_ranks_bytes_do_not_grow_with_the_ranks():
+    def sent(ranks):
+        stats = threads.run(ranks, trace, noise, [(50_000,)] * 6, steps=2)[0].stats[-1]
+        assert stats.agreement_bytes == 4 * (ranks - 1)
+        return (stats.bytes_sent - stats.agreement_bytes) * ranks / (ranks - 1)
+
+    on_two, on_sixteen = sent(2), sent(16)
+    assert on_two < 8 * 300_000 / 200
+    assert on_sixteen < 1.03 * on_two
+
+
+def steady(shapes, rank, step):
+    """With an entry that dwarfs the rest, and a layer that is far below the others."""
+    gradient = layered(shapes, 0, 0)
+    gradient[100] = 300
+    gradient[-660:] *= 1e-4
+    return gradient
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_every_layer_is_served_and_the_residual_stays_bounded(squared):
+    traces = threads.run(3, trace, steady, steps=400, density=0.05, method=SumTopK(squared=squared))
+    delivered = sum(traces[0].delivered) / 400
+    for ours, wanted in zip(
+        *(t.split([*map(math.prod, SHAPES)]) for t in (delivered, steady(SHAPES, 0, 0))),
+        strict=True,
+    ):
+        assert (ours - wanted).norm() <= 0.8 * wanted.norm()
+    assert (delivered - steady(SHAPES, 0, 0)).norm() <= 0.02 * steady(SHAPES, 0, 0).norm()
+
+
+def test_offers_must_be_at_least_one():
+    with pytest.raises(ValueError, match="offers must be at least 1"):
+        SumTopK(offers=0.5)
