@@ -34,6 +34,7 @@ def compare_hooks(name: str, density: float, device: torch.device, kernels: ops.
         interleaved({label: trials[label]}, WARM_UP)
         contender.check()
     unit, floor, *times = interleaved(trials, REPEATS).values()
+    print_row(density, "One pass", milliseconds(unit), "1.00")
     for label, time in zip(list(entrants)[1:], times, strict=True):
         print_row(density, label, milliseconds(time - floor), f"{(time - floor) / unit:.2f}")
 
@@ -63,6 +64,8 @@ def main() -> None:
     if arguments.cpu:
         device, kernels, backend = torch.device("cpu"), ops.cpu, "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if not arguments.cpu:
+        print(f"{torch.cuda.get_device_name(device)}, PyTorch {torch.__version__}\n")
     print_header("Density", "What", "Time, or time added to backward", "In passes")
     for density in (0.01, 0.001):
         compare_hooks(arguments.model, density, device, kernels)
