@@ -15,7 +15,8 @@
 static sg_moments measure_in_double(const sg_piece *slice) {
     sg_moments sums = {0, 0, 0};
     for (int64_t i = 0; i < slice->length && isfinite(sums.gg); i++) {
-        double r = slice->residual ? slice->residual[i] : 0, g = sg_load(slice->gradient, slice->dtype, i);
+        double r = slice->residual ? slice->residual[i] : 0,
+               g = sg_load(slice->gradient, slice->dtype, i);
         sums.rr += r * r;
         sums.rg += r * g;
         sums.gg += g * g;

@@ -13,22 +13,33 @@ static int64_t append(const sg_sparse *to, int64_t count, const sg_sparse *from,
     return count;
 }
 
-int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum) {
-    float *sums = sum->values;
+// The lists come by value, so that no store can be taken to change them.
+SG_INLINE int64_t merge(sg_sparse a, sg_sparse b, bool replace, sg_sparse sum) {
+    float *sums = sum.values;
     int64_t i = 0, j = 0, count = 0;
-    while (i < a->count && j < b->count) {  // no branch on the positions: it would be random
-        int64_t from_a = a->positions[i], from_b = b->positions[j];
+    while (i < a.count && j < b.count) {  // no branch on the positions: it would be random
+        int64_t from_a = a.positions[i], from_b = b.positions[j];
         uint32_t has_a = from_a <= from_b, has_b = from_b <= from_a;
-        sum->positions[count] = sg_min(from_a, from_b);
+        sum.positions[count] = sg_min(from_a, from_b);
         if (sums) {
-            sums[count] = sg_from_bits(sg_bits(sg_load(a->values, a->dtype, i)) & -has_a) +
-                          sg_from_bits(sg_bits(sg_load(b->values, b->dtype, j)) & -has_b);
+            uint32_t keeps_a = has_a & ~(has_b & replace);
+            sums[count] = sg_from_bits(sg_bits(sg_load(a.values, a.dtype, i)) & -keeps_a) +
+                          sg_from_bits(sg_bits(sg_load(b.values, b.dtype, j)) & -has_b);
         }
         i += has_a;
         j += has_b;
         count++;
     }
-    return append(sum, append(sum, count, a, i), b, j);
+    return append(&sum, append(&sum, count, &a, i), &b, j);
+}
+
+SG_INLINE sg_sparse as_float32(const sg_sparse *list) {
+    return (sg_sparse){list->positions, list->values, SG_FLOAT32, list->count};
+}
+
+int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, bool replace, const sg_sparse *sum) {
+    if (a->dtype != SG_FLOAT32 || b->dtype != SG_FLOAT32) return merge(*a, *b, replace, *sum);
+    return merge(as_float32(a), as_float32(b), replace, *sum);  // a loop of its own
 }
 
 // Adding a tile's entries in a dense row, and listing its marks, sorts them with no comparisons.

@@ -6,8 +6,8 @@
 #include "scatter.h"
 
 // The float32 sum of two sparse vectors, or just the union of their positions if `sum` has no
-// values. `sum` needs room for both. Returns its count.
-int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, const sg_sparse *sum);
+// values. With `replace`, b's values replace a's. `sum` needs room for both. Returns its count.
+int64_t sg_merge(const sg_sparse *a, const sg_sparse *b, bool replace, const sg_sparse *sum);
 
 // The sum of any number of float32 lists, which it uses up. `sum` needs room for all, and gets its
 // count. A sum too large for float32 saturates.

@@ -342,6 +342,7 @@ FUNCTION(read) { return move(args, SG_READ); }
 FUNCTION(take) { return move(args, SG_TAKE); }
 FUNCTION(write) { return move(args, SG_WRITE); }
 FUNCTION(add) { return move(args, SG_ADD); }
+FUNCTION(add_and_read) { return move(args, SG_ADD_AND_READ); }
 FUNCTION(deliver) { return move(args, SG_DELIVER); }
 
 FUNCTION(catch_up) {
@@ -375,9 +376,10 @@ FUNCTION(catch_up) {
 
 FUNCTION(merge) {
     sg_tensor positions[3], values[3] = {{0}};  // two terms, then their sum
-    if (!PyArg_ParseTuple(args, "O&O&O&|(O&O&O&)", as_int64, &positions[0], as_int64, &positions[1],
-                          as_int64, &positions[2], as_floats, &values[0], as_floats, &values[1],
-                          as_float32, &values[2])) {
+    int replace = false;
+    if (!PyArg_ParseTuple(args, "O&O&O&|(O&O&O&)p", as_int64, &positions[0], as_int64,
+                          &positions[1], as_int64, &positions[2], as_floats, &values[0], as_floats,
+                          &values[1], as_float32, &values[2], &replace)) {
         return NULL;
     }
     sg_sparse lists[3];
@@ -388,7 +390,7 @@ FUNCTION(merge) {
     }
     if (lists[2].count < lists[0].count + lists[1].count) return fail(WRONG_LENGTH);
     int64_t count;
-    WITHOUT_GIL(count = sg_merge(&lists[0], &lists[1], &lists[2]));
+    WITHOUT_GIL(count = sg_merge(&lists[0], &lists[1], replace, &lists[2]));
     return PyLong_FromLongLong(count);
 }
 
@@ -575,18 +577,21 @@ FUNCTION(unpack) {
 // Partitioning.
 
 FUNCTION(apportion) {
-    sg_tensor table, weights, rooms;
+    sg_tensor edges, weights, rooms, table;
     long long total;
     unsigned long long seed;
-    if (!PyArg_ParseTuple(args, "O&O&O&LK", as_table, &table, as_float64, &weights, as_int64,
-                          &rooms, &total, &seed)) {
+    if (!PyArg_ParseTuple(args, "O&O&O&LKO&", as_int64, &edges, as_float64, &weights, as_int64,
+                          &rooms, &total, &seed, as_table, &table)) {
         return NULL;
     }
-    if (weights.length != table.length || rooms.length != table.length) return fail(WRONG_LENGTH);
+    if (edges.length != table.length + 1 || weights.length != table.length ||
+        rooms.length != table.length) {
+        return fail(WRONG_LENGTH);
+    }
     void *scratch = new_scratch(SG_APPORTION_WORDS * table.length);
     if (!scratch) return PyErr_NoMemory();
-    sg_error error =
-        sg_apportion(table.data, table.length, weights.data, rooms.data, total, seed, scratch);
+    sg_error error = sg_apportion(edges.data, table.length, weights.data, rooms.data, total, seed,
+                                  table.data, scratch);
     PyMem_Free(scratch);
     return done(error);
 }
@@ -639,6 +644,7 @@ static PyMethodDef functions[] = {
     ENTRY(take),
     ENTRY(write),
     ENTRY(add),
+    ENTRY(add_and_read),
     ENTRY(deliver),
     ENTRY(catch_up),
     ENTRY(merge),
@@ -677,6 +683,7 @@ static const struct {
     CONSTANT(TAKE),
     CONSTANT(WRITE),
     CONSTANT(ADD),
+    CONSTANT(ADD_AND_READ),
     CONSTANT(DELIVER),
     CONSTANT(CUDA_THREADS),
     CONSTANT(CUDA_TILE),

@@ -141,7 +141,7 @@ sg_error sg_unpack(const sg_batch *batch, const uint8_t *parcels, sg_sparse *sum
         if (!unpack_one(batch, batch->owners[i], parcels + i * size, &lists[i])) return damaged;
     }
     if (batch->parcels == 2) {
-        sum->count = sg_merge(&lists[0], &lists[1], sum);
+        sum->count = sg_merge(&lists[0], &lists[1], false, sum);
     } else {
         sg_sum_lists(lists, batch->parcels, sum, scratch);
     }

@@ -198,22 +198,25 @@ int64_t sg_plan_deft(const sg_deft_input *input, sg_segment *segments, void *scr
     return count;
 }
 
-sg_error sg_apportion(sg_segment *segments, int64_t count, const double *weights,
-                      const int64_t *rooms, int64_t total, uint64_t seed, void *scratch) {
+sg_error sg_apportion(const int64_t *edges, int64_t count, const double *weights,
+                      const int64_t *rooms, int64_t total, uint64_t seed, sg_segment *segments,
+                      void *scratch) {
     int64_t room = checked_sum(rooms, count);
     if (room < 0 || total < 0) return "a count is out of range";
     scored *order = scratch;
-    sg_segment *limited = (sg_segment *)(order + count);
     for (int64_t i = 0; i < count; i++) {
         if (!isfinite(weights[i]) || weights[i] < 0)
             return "weights must be finite and not negative";
-        limited[i] = (sg_segment){0, rooms[i], 0, 0};
+        segments[i] = (sg_segment){0, rooms[i], 0, 0};
         order[i] = (scored){rooms[i] ? weights[i] / (double)rooms[i] : INFINITY, i};
     }
     sort_falling(order, count);
-    double *weights_left = (double *)(limited + count);
-    deal_out(limited, count, sg_min(total, room), room, weights, order, weights_left, &seed);
-    for (int64_t i = 0; i < count; i++) segments[i].quota = limited[i].quota;
+    double *weights_left = (double *)(order + count);
+    deal_out(segments, count, sg_min(total, room), room, weights, order, weights_left, &seed);
+    for (int64_t i = 0; i < count; i++) {
+        segments[i].start = edges[i];
+        segments[i].length = edges[i + 1] - edges[i];
+    }
     return NULL;
 }
 

@@ -21,11 +21,12 @@ sg_error sg_deft_sizes(const sg_deft_input *input, int64_t *segments, int64_t *s
 // k, and their owners. Returns their number.
 int64_t sg_plan_deft(const sg_deft_input *input, sg_segment *segments, void *scratch);
 
-// Sets quotas that sum to `total`, or to all the room if that is less. They follow the weights, up
-// to each segment's room, on average over successive seeds.
-#define SG_APPORTION_WORDS 7  // of scratch, for each segment
-sg_error sg_apportion(sg_segment *segments, int64_t count, const double *weights,
-                      const int64_t *rooms, int64_t total, uint64_t seed, void *scratch);
+// The segments between the edges, with quotas that sum to `total`, or to all the room if that is
+// less. They follow the weights, up to each segment's room, on average over successive seeds.
+#define SG_APPORTION_WORDS 3  // of scratch, for each segment
+sg_error sg_apportion(const int64_t *edges, int64_t count, const double *weights,
+                      const int64_t *rooms, int64_t total, uint64_t seed, sg_segment *segments,
+                      void *scratch);
 
 // ExDyna's: cuts a row of blocks into `parts` runs of near-equal load. Run i is the blocks
 // [edges[i], edges[i + 1]), and may be empty.

@@ -44,6 +44,7 @@ static void move_run(int64_t first, int64_t stop, void *job) {
         case SG_TAKE: visit(own.flat, run, SG_TAKE, own.scale); break;
         case SG_WRITE: visit(own.flat, run, SG_WRITE, own.scale); break;
         case SG_ADD: visit(own.flat, run, SG_ADD, own.scale); break;
+        case SG_ADD_AND_READ: visit(own.flat, run, SG_ADD_AND_READ, own.scale); break;
         case SG_DELIVER: visit(own.flat, run, SG_DELIVER, own.scale); break;
     }
 }

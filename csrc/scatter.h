@@ -13,11 +13,12 @@ typedef struct {
 } sg_sparse;
 
 typedef enum {
-    SG_READ,     // values = residual
-    SG_TAKE,     // the same, and the residual keeps only what the values' format rounds off
-    SG_WRITE,    // residual = values
-    SG_ADD,      // residual += values
-    SG_DELIVER,  // gradient = scale * values; the residual gains what the gradient cannot hold
+    SG_READ,          // values = residual
+    SG_TAKE,          // the same, and the residual keeps only what the values' format rounds off
+    SG_WRITE,         // residual = values
+    SG_ADD,           // residual += values
+    SG_ADD_AND_READ,  // the same, and then values = residual
+    SG_DELIVER,       // gradient = scale * values; the residual gains what the gradient cannot hold
 } sg_move;
 
 sg_error sg_move_values(const sg_flat *flat, const sg_sparse *list, sg_move what, float scale);
@@ -38,10 +39,10 @@ SG_INLINE void sg_move_value(const sg_piece *piece, const sg_sparse *list, int64
                              float scale) {
     int64_t at = list->positions[i] - piece->start;
     float *owed = piece->residual + at;
-    if (what == SG_READ) sg_store(list->values, list->dtype, i, *owed);
     if (what == SG_TAKE) *owed -= sg_store(list->values, list->dtype, i, *owed);
     if (what == SG_WRITE) *owed = sg_load(list->values, list->dtype, i);
-    if (what == SG_ADD) *owed += sg_load(list->values, list->dtype, i);
+    if (what == SG_ADD || what == SG_ADD_AND_READ) *owed += sg_load(list->values, list->dtype, i);
+    if (what == SG_READ || what == SG_ADD_AND_READ) sg_store(list->values, list->dtype, i, *owed);
     if (what == SG_DELIVER) {
         float rest = sg_hand_over(piece, at, sg_load(list->values, list->dtype, i), scale);
         if (rest != 0) *owed += rest;  // mostly zero, which spares a second cache miss

@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     const sg_selection *selection;
     int64_t upcoming, length;
-    const float *factor;
+    const float *factor;  // if the current run has yet to be accumulated
     sg_sample *drawn;
     sg_walk walk;  // over one segment, or the gap before one
     const sg_segment *segments[SG_MOST_SEARCHES];
@@ -50,6 +50,7 @@ static bool is_searched(const sg_selection *selection, int64_t row) {
 
 static bool enter_next_run(tiling *rest) {
     const sg_selection *selection = rest->selection;
+    rest->factor = selection->accumulate ? &selection->factor : NULL;
     int64_t row = rest->upcoming;
     while (row < selection->segment_count && !is_searched(selection, row)) row++;
     rest->upcoming = row;
@@ -63,6 +64,13 @@ static bool enter_next_run(tiling *rest) {
     if (row == selection->segment_count) return false;
     rest->upcoming++;
     rest->walk = (sg_walk){sg_seek(rest->walk.piece, start), start, start + next->length};
+    if (rest->factor && next->length <= SG_TILE) {  // now, so that its sample comes from the cache
+        sg_walk all = rest->walk;
+        for (sg_piece slice; sg_next_slice(&all, SG_TILE, &slice);) {
+            sg_isa->accumulate(&slice, *rest->factor, 0, NULL);
+        }
+        rest->factor = NULL;
+    }
     for (int64_t i = 0; i < selection->search_count; i++) {
         const sg_search *search = &selection->searches[i];
         int64_t quota = search->segments[row].quota;
@@ -310,7 +318,6 @@ void sg_select(const sg_flat *flat, const sg_selection *selection, void *scratch
     }
     tiling rest = {.selection = selection,
                    .length = flat->length,
-                   .factor = selection->accumulate ? &selection->factor : NULL,
                    .drawn = &space->drawn,
                    .walk = {flat->pieces, 0, 0}};
 

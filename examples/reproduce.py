@@ -28,7 +28,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     page, results = PAGES[arguments.page], Results(arguments.output)
-    if not can_limit_links():
+    if page is papers and not can_limit_links():
         print("Leaving out the runs on slow links: benchmarks/network.py fails.", file=sys.stderr)
     data = ["--data", arguments.data]
     run_experiments(page.EXPERIMENTS, results, data + ["--download"] * arguments.download)
@@ -38,6 +38,8 @@ def main() -> None:
         if can_limit_links():
             tables["Slow link"] = run_benchmark("link", [], results)
         figures.draw(results, arguments.output / "figures")
+    else:
+        figures.draw_peers(results, arguments.output / "figures")
     report = arguments.output / f"{arguments.page}.md"
     report.write_text("\n".join(f"## {title}\n\n{text}" for title, text in tables.items()), "utf-8")
     print(f"The tables are in {report}.")

@@ -40,7 +40,7 @@ def test_a_column_of_a_matrix_is_shared_among_the_owners(width):
 
 def quotas(weights, rooms, total, seed):
     rooms, weights = torch.tensor(rooms), torch.tensor(weights, dtype=torch.float64)
-    return plan.apportion(Shares(rooms, 0, 1).layers, weights, rooms, total, seed)[:, QUOTA]
+    return plan.apportion(Shares(rooms, 0, 1).edges, weights, rooms, total, seed)[:, QUOTA]
 
 
 @given(layer_sizes, st.integers(0, 50_000), st.data())

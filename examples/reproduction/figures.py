@@ -1,4 +1,4 @@
-"""The figures of docs/papers.md."""
+"""The figures of docs/papers.md, and the README's."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from reproduction import papers
+from reproduction import papers, quality
 from reproduction.experiment import Experiment, Results
 
 # A label, a colour that stays distinct for colour-blind readers, and a line.
@@ -153,3 +153,31 @@ def draw(results: Results, folder: Path) -> None:
         lines, labels = figure.axes[0].get_legend_handles_labels()
         figure.legend(lines, labels, loc="outside lower center", ncols=5, frameon=False)
         figure.savefig(folder / f"{make.__name__.replace('_', '-')}.png", dpi=90)
+
+
+def draw_peers(results: Results, folder: Path) -> None:
+    """Quality against bytes, for the Transformer on eight ranks."""
+    figure, [panel] = _panels(1, 1)
+    best = quality.best_of_peers(results)
+    colours = {
+        "sparsegrad": "#0072B2",
+        "PowerSGD": "#D55E00",
+        "DeMo": "#009E73",
+        "DiLoCo": "#CC79A7",
+    }
+    for (name, colour), marker in zip(colours.items(), "os^D", strict=True):
+        runs = [run for (method, _), run in best.items() if method == name]
+        shares = [quality.share_of_bytes(results, run) for run in runs]
+        panel.plot(shares, list(map(results.final, runs)), marker=marker, color=colour, label=name)
+    dense = results.final(quality.TRANSFORMER.run("dense"))
+    panel.axhline(dense, color="black", ls="--", lw=1, label="dense DDP")
+    panel.set(xscale="log", xlabel="bytes sent, as a share of dense DDP's")
+    panel.set(
+        ylabel="test perplexity (lower is better)", title="A small Transformer on eight ranks"
+    )
+    ticks = (1000, 400, 160, 50, 20)
+    panel.set_xticks([1 / tick for tick in ticks], [f"1/{tick:,}" for tick in ticks])
+    panel.xaxis.set_minor_formatter(NullFormatter())
+    figure.legend(loc="outside right center", frameon=False)
+    folder.mkdir(parents=True, exist_ok=True)
+    figure.savefig(folder / "peers.png", dpi=100)

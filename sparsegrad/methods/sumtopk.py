@@ -1,7 +1,6 @@
 """Top-k of the ranks' sum, which is the default method. docs/methods/sumtopk.md explains it."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,24 +14,28 @@ from sparsegrad.methods.step import Step
 from sparsegrad.methods.topk import union_of_tops
 from sparsegrad.ops import cpu, plan
 from sparsegrad.ops.interface import QUOTA, Search, Sparse
-from sparsegrad.ops.shares import Shares, as_segments, masks
+from sparsegrad.ops.shares import Shares, masks
+
+OFFER_BITS, ANNOUNCED_BITS = 4, 5  # of a value
+
+# Under Adam, small layers do better with a higher density than their norms alone would give them.
+SIZE_EXPONENT = -0.4
 
 # A step delivers at least this share of k, if that many entries are not zero.
 ENOUGH = 0.95
 
-# Offers scatter among the owners. With this many to spare, even a quota of one is nearly always met.
+# Offers scatter among the owners. With this many to spare, even a small quota is nearly always met.
 SPARE_OFFERS = 12
 
 LEAST_DENORMAL = 2.0**-149
-X = dict(OB=4, AB=5, POW=0, FLOOR=1, ALPHA=0.0) | eval(os.environ.get("X", "{}"))
 
 
 @dataclass(frozen=True)
 class SumTopK(Method):
     """Ranks offer their largest entries to fixed owners, who announce the largest sums to all.
 
-    A rank offers `offers` entries for each one that is announced. Layers get quotas by their norms,
-    or by the squares of those if `squared`.
+    A rank offers `offers` entries for each one that is announced. Layers get quotas by their norms
+    and sizes, or, if `squared`, by the squares of their norms, which suits SGD.
     """
 
     offers: float = 1.25
@@ -46,7 +49,7 @@ class SumTopK(Method):
 
     def reduce(self, step: Step) -> Sparse:
         shares = step.layout.shares(step.rank, step.ranks)
-        offer, announcement = self._formats(step, shares)
+        offer, announcement = self._formats(step)
         step.plan_to_send(step.ranks * (step.ranks - 1) * (offer.size + announcement.size))
         # The owners take turns at the remainder, which is all of k if that is below their number.
         turn, quotas = step.number * step.k % step.ranks, plan.even_shares(step.k, step.ranks)
@@ -54,10 +57,12 @@ class SumTopK(Method):
 
         counts = (step.ranks - 1) * offer.capacity, quotas[step.rank]
         outgoing, own = _largest(step, shares, self._weights(step), counts)
+        candidates = own.to(cpu.CPU)
         if step.ranks > 1:
-            candidates = step.ops.union(own.positions, _exchange_offers(step, offer, outgoing))
-            own = Sparse(candidates, step.residual.read(candidates))
-        chosen = _best(step, shares, own.to(cpu.CPU), quotas[step.rank])
+            candidates = cpu.merge(
+                candidates, _exchange_offers(step, offer, outgoing), replace=True
+            )
+        chosen = _best(step, shares, candidates, quotas[step.rank])
         parcels = step.exchange.all_gather(announcement.pack(chosen, [step.rank]))
         sums = announcement.unpack(parcels, range(step.ranks))
         if sums.positions.numel() < ENOUGH * step.k and _some_owner_was_full(sums, quotas):
@@ -65,11 +70,11 @@ class SumTopK(Method):
         step.residual.write(*chosen.to(step.layout.device))
         return Sparse(sums.positions, sums.values.div_(step.ranks)).to(step.layout.device)
 
-    def _formats(self, step: Step, shares: Shares) -> tuple[ParcelFormat, ParcelFormat]:
+    def _formats(self, step: Step) -> tuple[ParcelFormat, ParcelFormat]:
         quota = math.ceil(step.k / step.ranks)
-        offers = max(round(X.get("R", self.offers) * quota), quota + SPARE_OFFERS)
+        offers = max(round(self.offers * quota), quota + SPARE_OFFERS)
         offers = min(offers, math.ceil(step.entries / step.ranks))
-        bits = X["OB"], X["AB"]
+        bits = OFFER_BITS, ANNOUNCED_BITS
         if step.exact_values:
             bits = 8 * step.wire_dtype.itemsize, 8 * step.wire_dtype.itemsize
         return (
@@ -80,15 +85,13 @@ class SumTopK(Method):
     def _weights(self, step: Step) -> Tensor:
         """Each layer's part of this rank's offers."""
         weights = step.layer_norms.double()
-        if X["POW"]:
-            weights.pow_(X["POW"])
-        elif self.squared:
+        if self.squared:
             weights.square_()
-        if X["ALPHA"]:
-            weights.mul_(step.layer_sizes.double().pow(X["ALPHA"]))
+        else:
+            weights.mul_(step.layer_sizes.clamp(min=1).pow(SIZE_EXPONENT))
         weights.div_(float(weights.sum()) or 1)
         # Adam moves a layer as far whatever its norm, so none may go without.
-        return weights.clamp_(min=X["FLOOR"] / max(self.offers * step.k, 4 * len(weights)))
+        return weights.clamp_(min=1 / max(self.offers * step.k, 4 * len(weights)))
 
     @staticmethod
     def disown(residual: Tensor, rank: int, ranks: int) -> None:
@@ -101,7 +104,7 @@ def _largest(step: Step, shares: Shares, weights: Tensor, counts: tuple[int, int
     rooms, seed = [part.sizes for part in shares.parts], _seed(step)
     while True:
         searches = [
-            Search(plan.apportion(shares.layers, weights, room, count, seed), part.mask)
+            Search(plan.apportion(shares.edges, weights, room, count, seed), part.mask)
             for part, room, count in zip(shares.parts, rooms, counts, strict=True)
         ]
         results, is_done = step.select_among(searches), True
@@ -116,8 +119,8 @@ def _largest(step: Step, shares: Shares, weights: Tensor, counts: tuple[int, int
             return results
 
 
-def _exchange_offers(step: Step, parcels: ParcelFormat, entries: Sparse) -> Tensor:
-    """Moves entries into their owners' residuals. Returns the positions of those that came here."""
+def _exchange_offers(step: Step, parcels: ParcelFormat, entries: Sparse) -> Sparse:
+    """Moves entries into their owners' residuals. Returns the sums where any came here."""
     others, device = [rank for rank in range(step.ranks) if rank != step.rank], step.layout.device
     entries = entries.to(cpu.CPU)
     outgoing = parcels.pack(entries, others)
@@ -125,15 +128,15 @@ def _exchange_offers(step: Step, parcels: ParcelFormat, entries: Sparse) -> Tens
     sizes = [parcels.size * (rank != step.rank) for rank in range(step.ranks)]
     incoming = step.exchange.all_to_all(outgoing, sizes, sizes)
     offered = parcels.unpack(incoming, [step.rank] * len(others)).to(device)
-    step.residual.add(*offered)
-    return offered.positions
+    step.residual.add_and_read(*offered)
+    return offered.to(cpu.CPU)
 
 
 def _best(step: Step, shares: Shares, candidates: Sparse, quota: int) -> Sparse:
     """The same fraction of each layer's candidates, so that quotas follow all ranks' norms."""
     bounds = torch.searchsorted(candidates.positions, shares.edges)
     counts = bounds.diff()
-    runs = plan.apportion(as_segments(bounds), counts.double(), counts, quota, _seed(step))
+    runs = plan.apportion(bounds, counts.double(), counts, quota, _seed(step))
     values, everything = candidates.values, masks(0, 1)[0]
     [best] = cpu.bind_vector(values).select_among([Search(runs, everything)])
     return Sparse(candidates.positions.index_select(0, best.positions), best.values)

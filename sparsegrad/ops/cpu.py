@@ -102,6 +102,9 @@ class FlatView:
     def add(self, positions: Tensor, values: Tensor) -> None:
         _core.add(self.bound, raw(positions), raw(values))
 
+    def add_and_read(self, positions: Tensor, values: Tensor) -> None:
+        _core.add_and_read(self.bound, raw(positions), raw(values))
+
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         _core.deliver(self.bound, raw(positions), raw(values), scale)
 
@@ -135,11 +138,12 @@ def union(a: Tensor, b: Tensor) -> Tensor:
     return positions[: _core.merge(raw(a), raw(b), raw(positions))]
 
 
-def merge(a: Sparse, b: Sparse) -> Sparse:
+def merge(a: Sparse, b: Sparse, replace: bool = False) -> Sparse:
+    """With `replace`, b's values replace a's instead of adding to them."""
     positions = empty(a.positions.numel() + b.positions.numel())
     sums = empty(positions.numel(), dtype=torch.float32)
     values = raw(a.values), raw(b.values), raw(sums)
-    count = _core.merge(raw(a.positions), raw(b.positions), raw(positions), values)
+    count = _core.merge(raw(a.positions), raw(b.positions), raw(positions), values, replace)
     return Sparse(positions[:count], sums[:count])
 
 

@@ -122,6 +122,9 @@ class FlatView(Protocol):
     def add(self, positions: Tensor, values: Tensor) -> None:
         """residual[positions] += values."""
 
+    def add_and_read(self, positions: Tensor, values: Tensor) -> None:
+        """The same, and then float32 values = residual[positions]."""
+
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         """gradient[positions] = scale * values. The residual gains what does not fit."""
 

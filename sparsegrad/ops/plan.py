@@ -42,13 +42,13 @@ def deft(sizes: Tensor, norms: Tensor, k: int, owners: Sequence[int]) -> Tensor:
     return segments[:count]
 
 
-def apportion(segments: Tensor, weights: Tensor, rooms: Tensor, total: int, seed: int) -> Tensor:
-    """The segments with quotas that follow float64 weights, up to their rooms and `total` in all.
+def apportion(edges: Tensor, weights: Tensor, rooms: Tensor, total: int, seed: int) -> Tensor:
+    """The segments between the edges, with `total` shared by float64 weights, up to their rooms.
 
-    Fractions are rounded so that they are met on average over successive seeds.
+    Fractions of a quota are met on average over successive seeds.
     """
-    segments = segments.clone()
-    _core.apportion(raw(segments), raw(weights), raw(rooms), total, seed)
+    segments = empty(rooms.numel(), 4)
+    _core.apportion(raw(edges), raw(weights), raw(rooms), total, seed, raw(segments))
     return segments
 
 

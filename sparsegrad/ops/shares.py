@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsegrad import _core
 from sparsegrad.ops.cpu import empty, raw
-from sparsegrad.ops.interface import LENGTH, START, Mask
+from sparsegrad.ops.interface import Mask
 
 
 class Part(NamedTuple):
@@ -23,20 +23,12 @@ class Shares:
 
     def __init__(self, sizes: Tensor, rank: int, ranks: int) -> None:
         self.edges = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
-        self.layers = as_segments(self.edges)
         owned_below = torch.empty_like(self.edges)
         _core.count_share(rank, ranks, raw(self.edges), raw(owned_below))
         own, others = masks(rank, ranks)
         self.own = Part(own, owned_below.diff())
         self.others = Part(others, sizes - self.own.sizes)
         self.parts = self.others, self.own
-
-
-def as_segments(edges: Tensor) -> Tensor:
-    """The runs between edges, with no quotas yet."""
-    segments = edges.new_zeros(edges.numel() - 1, 4)
-    segments[:, START], segments[:, LENGTH] = edges[:-1], edges.diff()
-    return segments
 
 
 @functools.lru_cache(maxsize=64)

@@ -152,6 +152,9 @@ class FlatView(Pieces):
     def add(self, positions: Tensor, values: Tensor) -> None:
         self._move(_core.ADD, positions, values)
 
+    def add_and_read(self, positions: Tensor, values: Tensor) -> None:
+        self._move(_core.ADD_AND_READ, positions, values)
+
     def deliver(self, positions: Tensor, values: Tensor, scale: float) -> None:
         self._move(_core.DELIVER, positions, values, scale)
 

@@ -91,6 +91,10 @@ class FlatView:
     def add(self, positions: Tensor, values: Tensor) -> None:
         self._residual[self.layout.offsets(positions)] += values.float()
 
+    def add_and_read(self, positions: Tensor, values: Tensor) -> None:
+        self.add(positions, values)
+        values.copy_(self.read(positions))
+
     def _by_piece(self, positions: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, slice]]:
         """Each piece's residual and gradient, the positions within it, and which those are."""
         runs = itertools.pairwise(torch.searchsorted(positions, self.layout.edges).tolist())
