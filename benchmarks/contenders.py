@@ -17,12 +17,11 @@ from torch.types import Device
 
 import sparsegrad
 from common import seconds, start_together
-from sparsegrad import methods, ops
+from sparsegrad import ops
 from sparsegrad.comm import gloo
 from workloads import Source
 
 FLOOR = "no exchange"
-AUTO_UNDER_SGD = "auto-sgd"
 PEERS = {"dense": "Dense DDP", "fp16": "fp16 hook", "powersgd": "PowerSGD, rank 1"}
 
 
@@ -70,8 +69,6 @@ class Contender:
             state = powersgd.PowerSGDState(None, matrix_approximation_rank=1, start_powerSGD_iter=2)
             self.ddp.register_comm_hook(state, powersgd.powerSGD_hook)
         elif method != "dense":
-            if method == AUTO_UNDER_SGD:  # also where no optimizer takes part
-                method = methods.resolve("auto", for_sgd=True)
             self.state = sparsegrad.register(self.ddp, optimizer, method=method, density=density)
 
     def time_backward(self, source: Source) -> float:

@@ -18,14 +18,14 @@ import torch.distributed as dist
 
 import workloads
 from common import interleaved, milliseconds, print_header, print_once, print_row
-from contenders import AUTO_UNDER_SGD, FLOOR, PEERS, Contender, on_backend, on_own_core, one_pass
+from contenders import FLOOR, PEERS, Contender, on_backend, on_own_core, one_pass
 from sparsegrad import ops
 from workloads import GivenGradients, Source, entries_of, shapes_of
 
 WARM_UP = 5  # past DDP's regrouping, and until residuals have built up
-PAPERS = {"deft": "DEFT", "exdyna": "ExDyna", "spardl": "SparDL"}
+MAIN = {"auto": "SumTopK", "deft": "DEFT", "exdyna": "ExDyna", "spardl": "SparDL"}
 BASELINES = {"topk": "Top-k", "cltk": "CLT-k", "threshold": "Hard threshold"}
-OURS = {AUTO_UNDER_SGD: "Default under SGD", **PAPERS, **BASELINES}
+OURS = MAIN | BASELINES
 
 
 class Hook(NamedTuple):
@@ -64,7 +64,7 @@ class Table(NamedTuple):
 
 
 DENSE, POWERSGD = Hook("dense"), Hook("powersgd")
-USUAL = [DENSE, POWERSGD, *(Hook(m, density) for m in PAPERS for density in (0.01, 0.001))]
+USUAL = [DENSE, POWERSGD, *(Hook(m, density) for m in MAIN for density in (0.01, 0.001))]
 TABLES = {
     "methods": Table(
         [[Load()]],
@@ -72,7 +72,7 @@ TABLES = {
     ),
     "kernels": Table(
         [[Load()]],
-        [Hook(m, kernels=k) for m in PAPERS for k in (*ops.cpu.supported_isas(), "PyTorch")],
+        [Hook(m, kernels=k) for m in MAIN for k in (*ops.cpu.supported_isas(), "PyTorch")],
         repeats=3,
     ),
     "gradients": Table(
@@ -82,11 +82,13 @@ TABLES = {
         ],
         USUAL,
     ),
-    "tensors": Table([[Load("11m"), Load("2000-tensors")]], [DENSE, *map(Hook, PAPERS)]),
-    "tiny": Table([[Load("tiny")]], [DENSE, POWERSGD, *map(Hook, PAPERS)], repeats=201),
-    "sizes": Table([[Load("1m"), Load("11m"), Load("112m")]], [*map(Hook, PAPERS)], repeats=5),
+    "tensors": Table([[Load("11m"), Load("2000-tensors")]], [DENSE, *map(Hook, MAIN)]),
+    "tiny": Table([[Load("tiny")]], [DENSE, POWERSGD, *map(Hook, MAIN)], repeats=201),
+    "sizes": Table([[Load("1m"), Load("11m"), Load("112m")]], [*map(Hook, MAIN)], repeats=5),
     # No choice in the code was made by looking at these.
-    "held-out": Table([[Load(m)] for m in ("vgg16", "lstm", "bert-base")], USUAL[1:7], 5),
+    "held-out": Table(
+        [[Load(m)] for m in ("vgg16", "lstm", "bert-base")], [POWERSGD, *map(Hook, MAIN)], 5
+    ),
 }
 
 

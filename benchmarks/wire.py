@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 from common import print_header, print_row
-from contenders import AUTO_UNDER_SGD, Contender
+from contenders import Contender
 from network import INTERFACE, is_rank, launch
 from workloads import GivenGradients, Source, heavy_tailed, shapes_of
 
-METHODS = [AUTO_UNDER_SGD, "deft", "exdyna", "cltk", "spardl"]
+METHODS = ["auto", "deft", "exdyna", "cltk", "spardl"]
 WARM_UP, STEPS = 3, 8
 
 

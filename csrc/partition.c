@@ -76,10 +76,11 @@ static int64_t cut_layers(const sg_deft_input *input, int64_t entries, sg_segmen
     return count;
 }
 
-// A number in [0, 1). Successive seeds spread it evenly, from a different start for each index.
+// A pseudo-random number in [0, 1). Those of two segments must be unrelated, or one can starve.
 static double dither(uint64_t seed, int64_t index) {
-    uint64_t fraction = seed * 0x9E3779B97F4A7C15U + (uint64_t)index * 0x6A09E667F3BCC909U;
-    return (double)(fraction >> 11) * 0x1p-53;
+    uint64_t bits = seed * 0x9E3779B97F4A7C15U + (uint64_t)index;
+    for (int round = 0; round < 3; round++) bits = (bits ^ bits >> 31) * 0xBF58476D1CE4E5B9U;
+    return (double)(bits >> 11) * 0x1p-53;
 }
 
 // Adds `left` to the quotas, in proportion to the weights, where `room_left` is the room in all.

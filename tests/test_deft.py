@@ -2,19 +2,16 @@
 
 import itertools
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.optim import SGD, Adam, RMSprop
 
-import sparsegrad
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment
 from support.promises import SHAPES, entries, noise, trace
-from support.ranks import ProcessRank, Weights, wrap
+from support.ranks import ProcessRank
 
 
 def make_plan(sizes, norms, k, owners):
@@ -97,35 +94,8 @@ def test_larger_norms_get_more_positions_across_buckets(pool, ranks):
         assert (by_layer[SCALES.argsort()].diff() > 0).all()
 
 
-def quotas_under(group, method, optimizers):
-    ddp = wrap(Weights([(1000,)] * 2), group)
-    made = [kind([p], lr=0.1) for kind, p in zip(optimizers, ddp.parameters(), strict=False)]
-    sparsegrad.register(ddp, made or None, method=method, density=0.011)
-    ddp(torch.tensor([1.0, 3.0]).repeat_interleave(1000)).backward()
-    return [int(p.grad.count_nonzero()) for p in ddp.parameters()]
-
-
-def wrapped_sgd(parameters, lr):
-    return SimpleNamespace(param_groups=SGD(parameters, lr).param_groups)
-
-
-@pytest.mark.parametrize(
-    ("method", "optimizers", "quotas"),
-    [
-        ("auto", [SGD, SGD], [3, 19]),
-        ("auto", [wrapped_sgd, SGD], [3, 19]),
-        ("auto", [SGD, Adam], [6, 16]),
-        ("auto", [RMSprop, RMSprop], [6, 16]),
-        ("auto", [], [6, 16]),
-        ("deft", [SGD, SGD], [6, 16]),
-    ],
-)
-def test_auto_squares_the_norms_only_under_sgd(pool, method, optimizers, quotas):
-    assert pool.run(2, quotas_under, method, optimizers) == [quotas] * 2
-
-
 def test_an_owner_takes_its_own_largest_and_all_ranks_values_are_averaged(pool):
-    traces = pool.run(2, trace, noise, [(2000,)], steps=1, wire_dtype=torch.float32)
+    traces = pool.run(2, trace, noise, [(2000,)], steps=1, method="deft", wire_dtype=torch.float32)
     fed = torch.stack([one.fed[0] for one in traces]).view(2, 2, 1000)  # rank, half, entry
     owners = []
     for half, delivered in enumerate(traces[0].delivered[0].view(2, 1000)):

@@ -69,7 +69,7 @@ def test_bad_options_of_a_method(make, message):
 
 def in_pytorchs_form(group):
     ddp = wrap(Weights(SHAPES), group)
-    ddp.register_comm_hook(sparsegrad.HookState(ddp, None, method="deft"), sparsegrad.hook)
+    ddp.register_comm_hook(sparsegrad.HookState(ddp, None, method="sumtopk"), sparsegrad.hook)
     ddp(layered(SHAPES, group.rank(), 0)).backward()
     return flat(p.grad for p in ddp.parameters())
 

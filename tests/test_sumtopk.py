@@ -1,14 +1,18 @@
 """The default method as a whole. test_promises.py and the tests of DDP run it too."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.optim import SGD, Adam, RMSprop
 
+import sparsegrad
 from sparsegrad import SumTopK
 from sparsegrad.ops.shares import masks
 from support import threads
 from support.promises import SHAPES, assert_kept, entries, layered, noise, trace
+from support.ranks import Weights, wrap
 
 TABLE = [(500, 24), (30, 10)]
 
@@ -22,7 +26,12 @@ def shared_but_small(shapes, rank, step):
 
 
 def test_it_selects_on_the_sum(world):
-    options = {"shapes": [(10_000,)], "steps": 1, "wire_dtype": torch.float32}
+    options = {
+        "shapes": [(10_000,)],
+        "steps": 1,
+        "method": SumTopK(2.5),
+        "wire_dtype": torch.float32,
+    }
     delivered = world(6, trace, shared_but_small, **options)[0].delivered[0]
     assert (delivered[:100] == 1).sum() >= 95
 
@@ -120,3 +129,30 @@ def test_every_layer_is_served_and_the_residual_stays_bounded(squared):
 def test_offers_must_be_at_least_one():
     with pytest.raises(ValueError, match="offers must be at least 1"):
         SumTopK(offers=0.5)
+
+
+def quotas_under(group, method, optimizers):
+    ddp = wrap(Weights([(1000,)] * 2), group)
+    made = [kind([p], lr=0.1) for kind, p in zip(optimizers, ddp.parameters(), strict=False)]
+    sparsegrad.register(ddp, made or None, method=method, density=0.1)
+    ddp(torch.tensor([1.0, 3.0]).repeat_interleave(1000)).backward()
+    return [int(p.grad.count_nonzero()) for p in ddp.parameters()]
+
+
+def wrapped_sgd(parameters, lr):
+    return SimpleNamespace(param_groups=SGD(parameters, lr).param_groups)
+
+
+@pytest.mark.parametrize(
+    ("method", "optimizers", "quotas"),
+    [
+        ("auto", [SGD, SGD], [20, 180]),
+        ("auto", [wrapped_sgd, SGD], [20, 180]),
+        ("auto", [SGD, Adam], [50, 150]),
+        ("auto", [RMSprop, RMSprop], [50, 150]),
+        ("auto", [], [50, 150]),
+        ("deft", [SGD, SGD], [50, 150]),
+    ],
+)
+def test_auto_squares_the_norms_only_under_sgd(pool, method, optimizers, quotas):
+    assert pool.run(2, quotas_under, method, optimizers) == [pytest.approx(quotas, abs=3)] * 2

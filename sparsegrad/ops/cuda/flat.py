@@ -12,7 +12,7 @@ from sparsegrad.ops import masked
 from sparsegrad.ops.cpu import raw
 from sparsegrad.ops.cuda import driver
 from sparsegrad.ops.cuda.arguments import dtype_code, exactly, one_each, sums_before
-from sparsegrad.ops.interface import OWNER, QUOTA, Search, Sparse, Segment, as_table, upload
+from sparsegrad.ops.interface import OWNER, QUOTA, Search, Segment, Sparse, as_table, upload
 
 _DIGIT_SHIFTS = range(32 - _core.CUDA_DIGIT_BITS, -1, -_core.CUDA_DIGIT_BITS)
 _FAULTS = {
