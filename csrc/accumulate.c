@@ -29,9 +29,10 @@ static sg_moments measure(const sg_piece *slice) {
     return isfinite(sums.rr + sums.rg + sums.gg) ? sums : measure_in_double(slice);
 }
 
-static sg_moments measure_roughly(sg_piece slice) {
+static sg_moments measure_roughly(sg_piece slice, int64_t turn) {
     int64_t length = sg_min(slice.length, SAMPLE_OF_A_SLICE);
-    sg_piece sample = sg_slice(&slice, slice.start / 7 % (slice.length - length + 1), length);
+    int64_t from = (turn + slice.start / LONGEST_MEASURED * 7) % (slice.length / length) * length;
+    sg_piece sample = sg_slice(&slice, from, length);
     double rr = measure(&sample).rr * (double)slice.length / (double)length;
     slice.residual = NULL;
     return (sg_moments){rr, 0, measure(&slice).gg};
@@ -39,26 +40,26 @@ static sg_moments measure_roughly(sg_piece slice) {
 
 typedef struct {
     sg_piece slice;
-    bool roughly;
+    int64_t turn;  // of its sample, or negative
     sg_moments sums;
     sg_moments *total;  // of the slice's piece
 } measured;
 
 static void measure_slices(int64_t first, int64_t stop, void *batch) {
     for (measured *one = (measured *)batch + first; first < stop; first++, one++) {
-        one->sums = one->roughly ? measure_roughly(one->slice) : measure(&one->slice);
+        one->sums = one->turn >= 0 ? measure_roughly(one->slice, one->turn) : measure(&one->slice);
     }
 }
 
 // Threads measure the slices, and one adds them up in order, so the bits never depend on how many.
-void sg_measure(const sg_flat *flat, bool roughly, sg_moments *moments) {
+void sg_measure(const sg_flat *flat, int64_t turn, sg_moments *moments) {
     for (int64_t i = 0; i < flat->piece_count; i++) moments[i] = (sg_moments){0, 0, 0};
     measured batch[SLICES_AT_ONCE];
     for (sg_walk walk = {flat->pieces, 0, flat->length}; walk.next < walk.stop;) {
         int64_t start = walk.next, count = 0;
         while (count < SLICES_AT_ONCE &&
                sg_next_slice(&walk, LONGEST_MEASURED, &batch[count].slice)) {
-            batch[count].roughly = roughly && walk.piece->length >= SHORTEST_SAMPLED;
+            batch[count].turn = walk.piece->length >= SHORTEST_SAMPLED ? turn : -1;
             batch[count++].total = &moments[walk.piece - flat->pieces];
         }
         sg_share_out(count, walk.next - start, measure_slices, batch);

@@ -188,11 +188,10 @@ FUNCTION(bind) {
 FUNCTION(measure) {
     sg_flat flat;
     sg_tensor moments;
-    int roughly = false;
-    if (!PyArg_ParseTuple(args, "O&O&|p", as_flat, &flat, as_float64, &moments, &roughly))
-        return NULL;
+    int turn = -1;
+    if (!PyArg_ParseTuple(args, "O&O&|i", as_flat, &flat, as_float64, &moments, &turn)) return NULL;
     if (moments.length != 3 * flat.piece_count) return fail(WRONG_LENGTH);
-    WITHOUT_GIL(sg_measure(&flat, roughly, moments.data));
+    WITHOUT_GIL(sg_measure(&flat, turn, moments.data));
     return done(NULL);
 }
 

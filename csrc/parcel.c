@@ -22,7 +22,7 @@ static int64_t code_size(const sg_batch *batch) {
 }
 
 static int64_t size_of(const sg_batch *batch) {
-    return code_size(batch) + sg_values_size(batch->capacity, batch->bits);
+    return code_size(batch) + sg_values_size(batch->capacity, batch->bits) + 1;
 }
 
 sg_error sg_parcel_size(const sg_batch *batch, int64_t *size) {
@@ -67,9 +67,13 @@ static void sort_by_owner(int64_t ranks, const sg_sparse *list, int64_t *owners,
     for (int64_t i = 0; i < list->count; i++) order[stops[owners[i]]++] = i;
 }
 
-static int64_t thin_out(int64_t *order, int64_t count, int64_t most) {
+// Where it starts depends on the values, so that no entry is left out in every step.
+static int64_t thin_out(int64_t *order, int64_t count, int64_t most, const float *values) {
     if (count <= most) return count;
-    for (int64_t i = 0, kept = 0, credit = count / 2; i < count; i++) {
+    uint64_t hash = 0;
+    for (int64_t i = 0; i < count; i++) hash += sg_bits(values[order[i]]);
+    int64_t credit = (int64_t)((hash * 0x9E3779B97F4A7C15U >> 16) % (uint64_t)count);
+    for (int64_t i = 0, kept = 0; i < count; i++) {
         order[kept] = order[i];
         credit += most;
         kept += credit >= count;
@@ -97,7 +101,8 @@ sg_error sg_pack(const sg_batch *batch, const sg_sparse *list, uint8_t *parcels,
     sort_by_owner(batch->ranks, list, order + list->count, stops, order);
     for (int64_t parcel = 0; parcel < batch->parcels; parcel++) {
         int64_t owner = batch->owners[parcel], first = owner ? stops[owner - 1] : 0;
-        int64_t *chosen = order + first, count = thin_out(chosen, stops[owner] - first, capacity);
+        int64_t *chosen = order + first,
+                count = thin_out(chosen, stops[owner] - first, capacity, all_values);
         for (int64_t i = 0; i < count; i++) {
             positions[i] = list->positions[chosen[i]];
             values[i] = all_values[chosen[i]];

@@ -1,6 +1,7 @@
 // Parcels: messages of a fixed size, with up to `capacity` entries of one rank's share. A parcel
-// has the code of their rows, and then their values. Its receiver needs to know only the format and
-// the owner, so each sender is free to choose how many entries it sends of each layer.
+// has the code of their rows, their values, and a last byte for the sender's own use. Its receiver
+// needs to know only the format and the owner, so each sender is free to choose how many entries it
+// sends of each layer.
 #ifndef SG_PARCEL_H
 #define SG_PARCEL_H
 

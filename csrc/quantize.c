@@ -61,6 +61,13 @@ typedef struct {
 // A step is a tiny float, from a sixteenth of an octave to 14 octaves.
 static int32_t length_of_step(uint32_t step) { return (int32_t)(4 + step % 4) << (17 + step / 4); }
 
+// The last rung is always the full steps down. The others keep within a few octaves of the top, so
+// that a tiny value, such as what an earlier rounding left over, does not spread them out.
+SG_INLINE int32_t upper_step(ladder by, int64_t bits) {
+    int64_t longest = ((bits + 1) << 23) / sg_max(1, (1 << (bits - 1)) - 2);
+    return (int32_t)sg_min(length_of_step(by.step), longest);
+}
+
 static ladder ladder_between(int32_t least, int32_t greatest, int64_t rungs) {
     uint32_t top = (uint32_t)sg_min(sg_round_off((sg_key)greatest, TOP_SHIFT),
                                     (INFINITE_KEY - 1) >> TOP_SHIFT);
@@ -81,13 +88,14 @@ static const uint32_t bit_of[GROUP] = {BITS(0),  BITS(4),  BITS(8),  BITS(12),
 SG_INLINE uint32_t all_if(bool condition) { return -(uint32_t)condition; }
 
 // `codes` have a rung's number above a sign bit.
-SG_INLINE void expand(ladder by, const uint32_t *codes, float *values) {
-    const uint32_t top = by.top << TOP_SHIFT;
-    const float step = (float)length_of_step(by.step), deepest = (float)top;
+SG_INLINE void expand(ladder by, int64_t bits, const uint32_t *codes, float *values) {
+    const int32_t top = (int32_t)(by.top << TOP_SHIFT), last = (1 << (bits - 1)) - 1;
+    const int32_t bottom = (int32_t)sg_max(0, top - (int64_t)last * length_of_step(by.step));
+    const float step = (float)upper_step(by, bits);
     for (int i = 0; i < GROUP; i++) {
-        float drop = (float)(int32_t)(codes[i] >> 1) * step;  // exact
-        sg_key key = top - (uint32_t)(int32_t)(drop < deepest ? drop : deepest);
-        values[i] = sg_from_bits(key | codes[i] << 31);
+        int32_t rung = (int32_t)(codes[i] >> 1), key = top - (int32_t)((float)rung * step);
+        key = (rung == last) | (key < bottom) ? bottom : key;
+        values[i] = sg_from_bits((uint32_t)key | codes[i] << 31);
     }
 }
 
@@ -101,7 +109,7 @@ SG_INLINE void quantize_group(float *values, int64_t length, int64_t bits, write
     const ladder by = ladder_between(least, greatest, 1 << (bits - 1));
     put(to, by.top | by.step << TOP_BITS, TOP_BITS + STEP_BITS);
 
-    const int32_t top = (int32_t)(by.top << TOP_SHIFT), step = length_of_step(by.step);
+    const int32_t top = (int32_t)(by.top << TOP_SHIFT), step = upper_step(by, bits);
     const float inverse = 1 / (float)step, last = (float)((1 << (bits - 1)) - 1);
     const float bias = 1 - (float)sg_min(step / 2, MOST_ROUNDED_UP) * inverse;
     uint32_t codes[GROUP];
@@ -116,7 +124,7 @@ SG_INLINE void quantize_group(float *values, int64_t length, int64_t bits, write
         put(to, mask & (uint32_t)((1ULL << length) - 1), length);
     }
     float sent[GROUP];
-    expand(by, codes, sent);
+    expand(by, bits, codes, sent);
     for (int i = 0; i < GROUP; i++) values[i] -= sent[i];
 }
 
@@ -128,7 +136,7 @@ SG_INLINE bool dequantize_group(float *values, int64_t length, int64_t bits, rea
         uint32_t mask = get(from, length);
         for (int i = 0; i < GROUP; i++) codes[i] |= 1U << bit & all_if(mask & bit_of[i]);
     }
-    expand(by, codes, values);
+    expand(by, bits, codes, values);
     return true;
 }
 
@@ -139,7 +147,7 @@ void sg_quantize(float *values, int64_t count, int64_t bits, uint8_t *out) {
     for (int64_t i = 0; bits >= 16 && i < count; i++) {
         uint32_t field = bits == 32 ? sg_bits(values[i]) : sg_to_bfloat16(values[i]);
         put(&to, field, bits);
-        values[i] -= sg_from_bits(field << (32 - bits));
+        values[i] -= sg_from_bits(bits == 32 ? field : field << 16);
     }
     for (int64_t first = 0; bits < 16 && first < count; first += GROUP) {
         float padded[GROUP], *own = values + first;
@@ -155,7 +163,7 @@ bool sg_dequantize(float *values, int64_t count, int64_t bits, const uint8_t *in
     reader from = {in, sg_values_size(count, bits), 0};
     bool finite = true;
     for (int64_t i = 0; bits >= 16 && i < count; i++) {
-        values[i] = sg_from_bits(get(&from, bits) << (32 - bits));
+        values[i] = sg_from_bits(get(&from, bits) << (bits == 32 ? 0 : 16));
         finite &= sg_key_of(values[i]) < INFINITE_KEY;
     }
     for (int64_t first = 0; bits < 16 && finite && first < count; first += GROUP) {

@@ -306,7 +306,7 @@ sg_error sg_select_sizes(int64_t length, const sg_selection *selection, int64_t 
 
 void sg_select(const sg_flat *flat, const sg_selection *selection, void *scratch) {
     workspace *space = scratch;
-    const int64_t copies = selection->search_count, threads = sg_threads();
+    const int64_t copies = sg_max(1, selection->search_count), threads = sg_threads();
     candidates found[SG_MOST_SEARCHES] = {{0}};
     int64_t *words = space->words;
     for (int64_t i = 0; i < copies; i++) {

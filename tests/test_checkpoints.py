@@ -151,9 +151,21 @@ def test_saving_on_rank_zero_and_loading_everywhere_trains_on(pool, saved_with, 
     owed, weights, progress = zip(*pool.run(ranks, load_rank_zeros, method, saved), strict=True)
     assert owed[0].any()
     sums = masks(0, 4)[0].has(torch.arange(len(owed[0]))) & (saved_with == "sumtopk")
-    assert torch.equal(owed[0].where(~sums, 0), owed[-1])  # rank 0's sums count only once
+    assert torch.equal(owed[0].where(~sums | (ranks != 4), 0), owed[-1])
     assert torch.equal(weights[0], weights[-1])
     assert progress[0] < 0.5
+
+
+def owed_after_loading(group, saved):
+    return Run(group).load(saved).owed()
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 4, 6])
+def test_rank_zeros_sums_count_once_at_any_world_size(pool, ranks):
+    saved, _ = pool.run(4, save_on_the_way, "auto", 5)[0]
+    residual = vector(from_bytes(saved)["hook"]["rank0"]["residual"].values())
+    expected = residual.where(masks(0, 4)[1].has(torch.arange(len(residual))), residual / 4)
+    torch.testing.assert_close(sum(pool.run(ranks, owed_after_loading, saved)) / ranks, expected)
 
 
 def full_state_on_rank_zero_alone(group):

@@ -77,7 +77,7 @@ SCALES = torch.tensor([4.0, 32, 1, 16, 2, 8])
 
 
 def count_by_layer(group):
-    rank = ProcessRank(group, EQUAL_LAYERS, density=0.05, wire_dtype=torch.float32)
+    rank = ProcessRank(group, EQUAL_LAYERS, method="deft", density=0.05, wire_dtype=torch.float32)
     counts, buckets = [], []
     for step in range(4):
         gradient = noise(EQUAL_LAYERS, rank.rank, step).view(6, -1) * SCALES[:, None]

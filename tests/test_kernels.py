@@ -195,8 +195,10 @@ def test_a_rough_measure_reads_all_of_the_gradient_and_estimates_the_residual(ke
     n = 1_000_003
     residual, gradient = torch.randn(n) * torch.linspace(0, 2, n), torch.zeros(n)
     gradient[123_457] = 3
-    rr, _, gg = kernels.bind(residual, [gradient], torch.tensor([(n, 0, 0, 0)])).measure(True)[0]
-    assert (float(rr), gg) == (pytest.approx(float(residual.square().sum()), rel=0.05), 9)
+    residual[500_000:500_100] = 100
+    view = kernels.bind(residual, [gradient], torch.tensor([(n, 0, 0, 0)]))
+    rr, _, gg = sum(view.measure(turn)[0] for turn in range(16)) / 16
+    assert (float(rr), gg) == (pytest.approx(float(residual.square().sum()), rel=0.02), 9)
 
 
 @every_dtype

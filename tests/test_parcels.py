@@ -89,6 +89,11 @@ def test_heavy_tails_are_sent_to_a_small_relative_error(bits, most, scale):
     assert (left_over(values, bits) / values).square().mean().sqrt() <= most
 
 
+def test_a_tiny_value_does_not_spoil_the_others():
+    values = torch.tensor([1e-12, *torch.linspace(-3, 3, 30)])
+    assert left_over(values, 4).norm() < 0.2 * values.norm()
+
+
 def test_a_huge_value_does_not_spoil_the_others():
     values = torch.tensor([1e6, *[1, -1] * 20])
     assert (left_over(values, 4) / values).abs().max() < 0.9

@@ -88,6 +88,50 @@ def test_with_fewer_than_k_entries_all_are_delivered_in_three_rounds(world):
         assert (stats.selected, stats.rounds) == (40, 3)
 
 
+def fixed_entries(count):
+    def gradients(shapes, rank, step):
+        order = torch.randperm(entries(shapes), generator=torch.Generator().manual_seed(0))
+        return (order < count) * (1 + noise(shapes, rank, step) / 10)
+
+    return gradients
+
+
+def test_just_under_k_entries_take_three_rounds():
+    traces = threads.run(8, trace, fixed_entries(170), [(20_000,)], steps=10)
+    assert {stats.rounds for stats in traces[0].stats} == {3}
+
+
+def test_no_entry_starves_where_parcels_overflow():
+    traces = threads.run(8, trace, fixed_entries(280), [(20_000,)], steps=60)
+    assert sum(one.residual[-1] for one in traces).abs().max() / 8 < 6
+
+
+def cancelling(shapes, rank, step):
+    return torch.tensor([1.0 - 2 * rank] * 400 + [0.01] * 9600)
+
+
+def test_offers_that_cancel_do_not_empty_the_step(world):
+    traces = world(2, trace, cancelling, [(10_000,)], steps=1)
+    assert_kept(traces)
+    assert traces[0].stats[0].selected == 100
+
+
+def with_a_stale_overflow(group):
+    heads = torch.nn.ModuleList(Weights([(500,)]) for _ in range(2))
+    heads.forward = lambda head, gradient: heads[head](gradient)
+    ddp = wrap(heads, group, find_unused_parameters=True)
+    state, flags = sparsegrad.register(ddp, None), []
+    for head, value in [(0, 1.0), (1, 1.0), (1, math.inf), (0, 1.0), (0, 1.0)]:
+        heads[head].zero_grad()
+        ddp(head, torch.full([500], value)).backward()
+        flags.append(state.stats.last.nonfinite_steps)
+    return flags
+
+
+def test_an_old_nan_in_an_unused_parameter_spoils_no_later_step(pool):
+    assert pool.run(2, with_a_stale_overflow) == [[0, 0, 1, 0, 0]] * 2
+
+
 @pytest.mark.parametrize(("wire_dtype", "error"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
 def test_a_wire_dtype_gives_values_at_that_precision(world, wire_dtype, error):
     traces = world(3, trace, few, TABLE, steps=1, wire_dtype=wire_dtype)

@@ -29,7 +29,7 @@ class Workload(NamedTuple):
         return self.seeds("auto", f"--density {self.densities[BUDGETS.index(budget)]}", ranks)
 
 
-RESNET = Workload("resnet8-cifar10", 64, densities=(0.0134, 0.0046, 0.0011))
+RESNET = Workload("resnet8-cifar10", 64, densities=(0.0133, 0.0045, 0.001))
 TRANSFORMER = Workload("transformer-wikitext2", 32)
 WORKLOADS = {
     "ResNet-8, Nesterov SGD": RESNET,

@@ -1,6 +1,7 @@
 """Parcels: messages of a fixed size, each with entries of one rank's share. See csrc/parcel.h."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,19 +20,24 @@ class ParcelFormat:
     def __init__(self, entries: int, capacity: int, bits: int, ranks: int) -> None:
         self.capacity = capacity
         self._format = entries, capacity, bits, ranks
-        self.size = _core.parcel_size((*self._format, raw(empty(0))))
+        self._batches: dict[tuple[int, ...], Any] = {}
+        self.size = _core.parcel_size(self._batch(()))
 
     def pack(self, entries: Sparse, owners: Sequence[int]) -> Tensor:
         """A parcel for each owner, end to end. The values become what was not sent of them."""
         parcels = empty(len(owners) * self.size, dtype=torch.uint8)
-        batch = *self._format, raw(torch.tensor(owners, device="cpu"))
-        _core.pack(batch, raw(entries.positions), raw(entries.values), raw(parcels))
+        _core.pack(self._batch(owners), raw(entries.positions), raw(entries.values), raw(parcels))
         return parcels
 
     def unpack(self, parcels: Tensor, owners: Sequence[int]) -> Sparse:
-        """The sum of the parcels."""
+        """The sum of a parcel for each owner."""
         room = len(owners) * self.capacity
         positions, sums = empty(room), empty(room, dtype=torch.float32)
-        batch = *self._format, raw(torch.tensor(owners, device="cpu"))
-        count = _core.unpack(batch, *map(raw, (parcels, positions, sums)))
+        count = _core.unpack(self._batch(owners), raw(parcels), raw(positions), raw(sums))
         return Sparse(positions, sums).first(count)
+
+    def _batch(self, owners: Sequence[int]) -> Any:
+        if (key := tuple(owners)) not in self._batches:
+            as_tensor = torch.tensor(key, dtype=torch.int64, device="cpu")
+            self._batches[key] = *self._format, raw(as_tensor)
+        return self._batches[key]

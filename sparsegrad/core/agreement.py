@@ -72,9 +72,12 @@ def agree_briefly(
             used |= their_used
             checksum = checksum if their_checksum == checksum else 0
     reports = [report] * exchange.ranks if checksum else _reconcile(exchange, settings, report)
+    finite = all(one.finite for one in reports)
+    if tracks_use and not finite:  # it may be only a stale gradient, which no rank used
+        return agree(exchange, settings, report._replace(finite=True), norms)
     flags = [bool(used >> layer & 1) for layer in range(len(flags))]
     mask = None if all(flags) else torch.tensor(flags, device="cpu")
-    return _conclude(reports, all(one.finite for one in reports), mask, norms)
+    return _conclude(reports, finite, mask, norms)
 
 
 def _header(settings: str, report: Report) -> bytes:

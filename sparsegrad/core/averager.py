@@ -135,8 +135,9 @@ class Averager:
         saved = checkpoint.unpack(state, self.residuals.templates)
         for name, residual in self.residuals.by_name().items():
             residual.copy_(saved.residual[name].detach())
-        if saved.rank not in (None, self.exchange.rank) and saved.method.startswith("SumTopK("):
-            SumTopK.disown(self.residuals.flat, saved.rank, saved.ranks)
+        if saved.rank is not None and saved.method.startswith(f"{SumTopK.__name__}("):
+            here = self.exchange.rank, self.exchange.ranks
+            SumTopK.inherit(self.residuals.flat, (saved.rank, saved.ranks), here)
         ours = self.exchange.rank, self.exchange.ranks, self._stepper.settings.method.describe()
         is_ours = (saved.rank, saved.ranks, saved.method) == ours
         self._restart(saved.steps, saved.memory if is_ours else {}, saved.delays)

@@ -124,7 +124,7 @@ class Stepper:
     def _measure(self, gradients: Gradients, buffers: Buffers) -> tuple[float, Tensor]:
         """The factor with which the gradient enters the residual, and the norms for `agree`."""
         view, used = buffers.view(gradients.layout), gradients.used
-        moments = view.measure(roughly=not self.settings.method.pools_norms)
+        moments = view.measure(None if self.settings.method.pools_norms else self.steps)
         if gradients.dense_layers:
             dense = [(0, 0, _squared_norm(layer)) for layer in gradients.dense_layers]
             moments = torch.cat([moments, moments.new_tensor(dense)])
@@ -167,6 +167,7 @@ class Stepper:
     ) -> Step:
         norms = agreement.norms[: layout.sizes.numel()]
         k = max(1, round(self.density * layout.entries))
+        whole, used = layout, None
         if agreement.used is not None:
             used = agreement.used[: len(norms)]
             layout, norms = layout.subset(used), norms[used]
@@ -182,6 +183,8 @@ class Stepper:
             memory=self.memory,
             exchange=self.exchange,
             layout=layout,
+            whole_layout=whole,
+            used=used,
             _buffers=buffers,
             _gradient_factor=factor,
         )

@@ -116,7 +116,9 @@ def _check_apart(tensors: Mapping[str, Tensor]) -> None:
     spans = sorted((t.data_ptr(), _span(name, t), name) for name, t in tensors.items() if t.numel())
     for (start, size, first), (next_start, _, second) in itertools.pairwise(spans):
         if next_start < start + size:
-            raise ValueError(f"{first} and {second} share memory: pass a clone of one")
+            raise ValueError(
+                f"{first} and {second} share memory, or interleave in it: pass a clone of one"
+            )
 
 
 def _span(name: str, tensor: Tensor) -> int:

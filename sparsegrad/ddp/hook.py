@@ -176,13 +176,14 @@ def register(
         ddp: The model.
         optimizer: One or a list, so that delayed entries catch up with SGD's or Adam's momentum.
             `None` gives the papers' recipe, which is error feedback alone.
-        method: "auto", "deft", "exdyna", "spardl", "topk", "cltk", "threshold" or a `Method`.
-            "auto" is DEFT, with quotas by the squared norms if every optimizer is an SGD.
+        method: "auto", "sumtopk", "deft", "exdyna", "spardl", "topk", "cltk", "threshold" or a
+            `Method`. "auto" is SumTopK, with squared quotas if every optimizer is an SGD.
         density: The share of the model's entries to send in a step, in (0, 1].
         warmup_steps: How many steps to average densely first.
         local_clip: A cap on the norm of each rank's own gradient, before it enters the residual.
         grad_scaler: The script's `GradScaler`, if it has one.
-        wire_dtype: `torch.bfloat16` or `torch.float32`. What it rounds off stays in the residual.
+        wire_dtype: `torch.bfloat16` or `torch.float32`, or `None` to leave it to the method. What
+            is rounded off stays in the residual.
         allow_cleared_gradients: Do not stop a script that clears gradients without an optimizer
             step. Most of such a backward stays in the residual, and is delivered later.
     """

@@ -35,7 +35,9 @@ class Step:
     exact_values: bool  # the script chose that dtype, so no value may be sent more coarsely
     memory: dict[str, Any]  # numbers and CPU tensors that the method keeps between steps
     exchange: Exchange
-    layout: Layout
+    layout: Layout  # which numbers the positions
+    whole_layout: Layout  # with the unused layers too
+    used: Tensor | None  # a flag for each of its layers, unless all were used
     _buffers: Buffers
     _gradient_factor: float | None  # until the gradient has been added to the residual
     most_chosen: int = 0  # positions, by any one rank
@@ -122,6 +124,12 @@ class Step:
         """
         self.layout = self.layout.striped(blocks)
         return plan.even_shares(self.entries, blocks)
+
+    def renumber(self, layout: Layout) -> None:
+        """Positions from before no longer apply. An unused layer's gradient is never added."""
+        if layout is not self.layout:
+            _ = self.residual  # which adds the gradient
+            self.layout = layout
 
     def plan_to_send(self, size: int, and_later: int = 0) -> None:
         """Announces bytes that the ranks will send between them.

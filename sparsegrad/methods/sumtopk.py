@@ -1,6 +1,8 @@
 """Top-k of the ranks' sum, which is the default method. docs/methods/sumtopk.md explains it."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,7 +29,12 @@ ENOUGH = 0.95
 # Offers scatter among the owners. With this many to spare, even a small quota is nearly always met.
 SPARE_OFFERS = 12
 
+# An announcement's last byte says how many candidates its owner had to spare, or this.
+MAY_HAVE_MORE = 255
+
 LEAST_DENORMAL = 2.0**-149
+
+_parcel_format = functools.lru_cache(maxsize=16)(ParcelFormat)
 
 
 @dataclass(frozen=True)
@@ -48,38 +55,40 @@ class SumTopK(Method):
             raise ValueError(f"offers must be at least 1, got {self.offers!r}")
 
     def reduce(self, step: Step) -> Sparse:
-        shares = step.layout.shares(step.rank, step.ranks)
         offer, announcement = self._formats(step)
         step.plan_to_send(step.ranks * (step.ranks - 1) * (offer.size + announcement.size))
-        # The owners take turns at the remainder, which is all of k if that is below their number.
-        turn, quotas = step.number * step.k % step.ranks, plan.even_shares(step.k, step.ranks)
-        quotas = quotas[-turn:] + quotas[:-turn]
+        used_layout = step.layout
+        step.renumber(step.whole_layout)  # so that no entry changes its owner from step to step
+        shares = step.layout.shares(step.rank, step.ranks)
 
-        counts = (step.ranks - 1) * offer.capacity, quotas[step.rank]
-        outgoing, own = _largest(step, shares, self._weights(step), counts)
+        outgoing, own = _largest(step, shares, self._weights(step), offer.capacity)
         candidates = own.to(cpu.CPU)
         if step.ranks > 1:
-            candidates = cpu.merge(
-                candidates, _exchange_offers(step, offer, outgoing), replace=True
-            )
-        chosen = _best(step, shares, candidates, quotas[step.rank])
-        parcels = step.exchange.all_gather(announcement.pack(chosen, [step.rank]))
+            grown = _exchange_offers(step, offer, outgoing)
+            candidates = cpu.merge(candidates, grown, replace=True)
+
+        chosen = _best(step, shares, candidates)
+        parcel, count = announcement.pack(chosen, [step.rank]), candidates.positions.numel()
+        spare = MAY_HAVE_MORE if count >= ENOUGH * offer.capacity else count - len(chosen.values)
+        parcel[-1] = min(spare, MAY_HAVE_MORE)
+        parcels = step.exchange.all_gather(parcel)
         sums = announcement.unpack(parcels, range(step.ranks))
-        if sums.positions.numel() < ENOUGH * step.k and _some_owner_was_full(sums, quotas):
+        if _falls_short(step, sums, parcels):
+            step.renumber(used_layout)
             return _average_exactly(step)
         step.residual.write(*chosen.to(step.layout.device))
         return Sparse(sums.positions, sums.values.div_(step.ranks)).to(step.layout.device)
 
     def _formats(self, step: Step) -> tuple[ParcelFormat, ParcelFormat]:
-        quota = math.ceil(step.k / step.ranks)
+        entries, quota = step.whole_layout.entries, math.ceil(step.k / step.ranks)
         offers = max(round(self.offers * quota), quota + SPARE_OFFERS)
-        offers = min(offers, math.ceil(step.entries / step.ranks))
+        offers = min(offers, math.ceil(entries / step.ranks))
         bits = OFFER_BITS, ANNOUNCED_BITS
         if step.exact_values:
             bits = 8 * step.wire_dtype.itemsize, 8 * step.wire_dtype.itemsize
         return (
-            ParcelFormat(step.entries, offers, bits[0], step.ranks),
-            ParcelFormat(step.entries, quota, bits[1], step.ranks),
+            _parcel_format(entries, offers, bits[0], step.ranks),
+            _parcel_format(entries, quota, bits[1], step.ranks),
         )
 
     def _weights(self, step: Step) -> Tensor:
@@ -91,32 +100,55 @@ class SumTopK(Method):
             weights.mul_(step.layer_sizes.clamp(min=1).pow(SIZE_EXPONENT))
         weights.div_(float(weights.sum()) or 1)
         # Adam moves a layer as far whatever its norm, so none may go without.
-        return weights.clamp_(min=1 / max(self.offers * step.k, 4 * len(weights)))
+        weights.clamp_(min=1 / max(self.offers * step.k, 4 * len(weights)))
+        if step.used is None:
+            return weights
+        return weights.new_zeros(len(step.used)).masked_scatter_(step.used, weights)
 
     @staticmethod
-    def disown(residual: Tensor, rank: int, ranks: int) -> None:
-        """For a copy of another rank's residual. Its share has sums, which must count only once."""
-        masks(rank, ranks)[1].zero_outside(residual)
+    def inherit(residual: Tensor, saver: tuple[int, int], loader: tuple[int, int]) -> None:
+        """For one rank's saved residual, which all may load. Each pair is a rank and a world size.
+
+        The saver's share has sums over all ranks, so those must count only once.
+        """
+        if loader != saver:
+            kept = 0 if loader[1] == saver[1] else 1 / saver[1]
+            masks(*saver)[1].scale_outside(residual, kept)
 
 
-def _largest(step: Step, shares: Shares, weights: Tensor, counts: tuple[int, int]) -> list[Sparse]:
-    """Up to that many entries of the others' shares, and of this rank's own. None is zero."""
-    rooms, seed = [part.sizes for part in shares.parts], _seed(step)
-    while True:
-        searches = [
-            Search(plan.apportion(shares.edges, weights, room, count, seed), part.mask)
-            for part, room, count in zip(shares.parts, rooms, counts, strict=True)
+def _largest(step: Step, shares: Shares, weights: Tensor, for_each: int) -> list[Sparse]:
+    """So many entries for each other rank's share, and for this rank's own. None is zero."""
+    counts = (step.ranks - 1) * for_each, for_each
+    rooms = [part.sizes if step.used is None else part.sizes * step.used for part in shares.parts]
+
+    def search(rooms: list[Tensor], counts: Sequence[int]) -> tuple[list[Sparse], list[Tensor]]:
+        tables = [
+            plan.apportion(shares.edges, weights, room, count, _seed(step))
+            for room, count in zip(rooms, counts, strict=True)
         ]
-        results, is_done = step.select_among(searches), True
-        for i, (positions, _) in enumerate(results):
-            if positions.numel() >= ENOUGH * counts[i]:
-                continue
-            # Where a layer has too few entries that are not zero, the others get its quota.
-            found = torch.searchsorted(positions, step.layout.edges).diff().cpu()
-            is_short = found < searches[i].segments[:, QUOTA]
-            rooms[i], is_done = found.where(is_short, rooms[i]), is_done and not is_short.any()
-        if is_done:
-            return results
+        searches = map(Search, tables, (part.mask for part in shares.parts), strict=True)
+        return step.select_among(list(searches)), tables
+
+    def by_layer(found: Sparse) -> Tensor:
+        return torch.searchsorted(found.positions, step.layout.edges).diff().cpu()
+
+    results, tables = search(rooms, counts)
+    has_probed = False
+    while any(map(_is_short, results, tables, counts, strict=True)):
+        # Some layers have too few entries that are not zero, so the others get their quotas.
+        for i, found in enumerate(map(by_layer, results)):
+            rooms[i] = found.where(found < tables[i][:, QUOTA], rooms[i])
+        if not has_probed:  # for all the empty layers at once
+            firsts, _ = search([room.clamp(max=1) for room in rooms], [len(weights)] * 2)
+            rooms = [room * by_layer(first) for room, first in zip(rooms, firsts, strict=True)]
+            has_probed = True
+        results, tables = search(rooms, counts)
+    return results
+
+
+def _is_short(found: Sparse, segments: Tensor, wanted: int) -> bool:
+    count = found.positions.numel()
+    return count < ENOUGH * wanted and count < int(segments[:, QUOTA].sum())
 
 
 def _exchange_offers(step: Step, parcels: ParcelFormat, entries: Sparse) -> Sparse:
@@ -132,8 +164,10 @@ def _exchange_offers(step: Step, parcels: ParcelFormat, entries: Sparse) -> Spar
     return offered.to(cpu.CPU)
 
 
-def _best(step: Step, shares: Shares, candidates: Sparse, quota: int) -> Sparse:
+def _best(step: Step, shares: Shares, candidates: Sparse) -> Sparse:
     """The same fraction of each layer's candidates, so that quotas follow all ranks' norms."""
+    # The owners take turns at the remainder, which is all of k if that is below their number.
+    quota = plan.even_shares(step.k, step.ranks)[(step.rank - step.number * step.k) % step.ranks]
     bounds = torch.searchsorted(candidates.positions, shares.edges)
     counts = bounds.diff()
     runs = plan.apportion(bounds, counts.double(), counts, quota, _seed(step))
@@ -146,14 +180,17 @@ def _seed(step: Step) -> int:
     return step.number + 1000 * step.rank
 
 
-def _some_owner_was_full(announced: Sparse, quotas: list[int]) -> bool:
-    """If none was, then all entries that are not zero have been offered and announced."""
-    owned = (masks(owner, len(quotas))[0].has(announced.positions) for owner in range(len(quotas)))
-    return any(own.sum() >= ENOUGH * quota for own, quota in zip(owned, quotas, strict=True))
+def _falls_short(step: Step, announced: Sparse, parcels: Tensor) -> bool:
+    """Whether too few were announced, although k entries may not be zero."""
+    count = announced.positions.numel()
+    if count >= ENOUGH * step.k:
+        return False
+    spares = parcels.view(step.ranks, -1)[:, -1].tolist()
+    return MAY_HAVE_MORE in spares or count + sum(spares) >= step.k
 
 
 def _average_exactly(step: Step) -> Sparse:
-    """For the rare gradient whose few entries crowd into some of the shares. It takes more rounds."""
+    """For the rare gradient whose few entries crowd into some shares. It takes more rounds."""
     least = torch.tensor([LEAST_DENORMAL], dtype=torch.float32, device="cpu")
     counts = step.agree(step.residual.count_reaching(least).clamp_(max=step.k)).view(-1)
     positions = union_of_tops(step, dict(enumerate(counts.tolist())))

@@ -55,9 +55,9 @@ class FlatView:
         self.bound, self._entries = _core.bind(raw(residual), tuple(map(raw, buckets)), raw(places))
         self.pieces = places.shape[0]
 
-    def measure(self, roughly: bool = False) -> Tensor:
+    def measure(self, turn: int | None = None) -> Tensor:
         moments = empty(self.pieces, 3, dtype=torch.float64)
-        _core.measure(self.bound, raw(moments), roughly)
+        _core.measure(self.bound, raw(moments), -1 if turn is None else turn % 2**30)
         return moments
 
     def accumulate(self, factor: float) -> None:
@@ -144,7 +144,7 @@ def merge(a: Sparse, b: Sparse, replace: bool = False) -> Sparse:
     sums = empty(positions.numel(), dtype=torch.float32)
     values = raw(a.values), raw(b.values), raw(sums)
     count = _core.merge(raw(a.positions), raw(b.positions), raw(positions), values, replace)
-    return Sparse(positions[:count], sums[:count])
+    return Sparse(positions, sums).first(count)
 
 
 def average(rows: Tensor) -> tuple[Tensor, Tensor]:

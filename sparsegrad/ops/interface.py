@@ -63,14 +63,14 @@ class Mask(NamedTuple):
         bits = positions % self.period
         return self.packed[bits // 8] >> bits % 8 & 1 == 1
 
-    def zero_outside(self, vector: Tensor) -> Tensor:
-        """In place, for a vector that starts at position 0."""
-        outside = upload(~self.has(torch.arange(self.period, device="cpu")), vector.device)
+    def scale_outside(self, vector: Tensor, factor: float) -> None:
+        """In place, for a finite vector that starts at position 0."""
+        inside = self.has(torch.arange(self.period, device="cpu"))
+        factors = upload(torch.where(inside, 1.0, factor), vector.device)
         rest = len(vector) % self.period
         periods, last = vector.split([len(vector) - rest, rest])
-        periods.view(-1, self.period).masked_fill_(outside, 0)
-        last.masked_fill_(outside[:rest], 0)
-        return vector
+        periods.view(-1, self.period).mul_(factors)
+        last.mul_(factors[:rest])
 
 
 class Search(NamedTuple):
@@ -83,10 +83,10 @@ class Search(NamedTuple):
 class FlatView(Protocol):
     """One run of positions over pieces of the residual and of the buckets."""
 
-    def measure(self, roughly: bool = False) -> Tensor:
+    def measure(self, turn: int | None = None) -> Tensor:
         """For each piece, the sums of r*r, r*g and g*g: float64, on the CPU. Changes nothing.
 
-        `roughly` allows estimates of the first two.
+        A `turn` allows estimates of the first two, from a sample that moves on with each turn.
         """
 
     def accumulate(self, factor: float) -> None:

@@ -17,9 +17,8 @@ def select_among(
 ) -> Sparse:
     """It selects from a copy of the residual, with zeros outside the mask."""
     runs = places[:, [RESIDUAL_OFFSET, LENGTH]].tolist()
-    values = search.mask.zero_outside(
-        torch.cat([residual[at : at + length] for at, length in runs])
-    )
+    values = torch.cat([residual[at : at + length] for at, length in runs])
+    search.mask.scale_outside(values, 0)
     whole = torch.tensor([(len(values), 0, 0, 0)], device="cpu")
     positions = bind(values, [values], whole).select(search.segments, 0)
     positions = positions[values[positions] != 0]

@@ -47,7 +47,7 @@ static uint64_t run(int kind, sg_dtype dtype, int64_t length) {
     sg_segment segment = {0, length, length % 2 ? next_random() % length : length / 50, 0};
 
     sg_moments moments;
-    sg_measure(&(sg_flat){&piece, 1, length}, false, &moments);
+    sg_measure(&(sg_flat){&piece, 1, length}, -1, &moments);
     uint64_t hash = digest(1, &moments, sizeof moments);
     for (int accumulate = 0; accumulate < 2; accumulate++) {
         sg_flat flat = {accumulate ? &piece : &vector, 1, length};

@@ -108,7 +108,7 @@ class FlatView(Pieces):
         addresses = residual.data_ptr() + residual.itemsize * offset, address + itemsize * at
         super().__init__(torch.stack([length, *addresses, dtype], 1), residual.device)
 
-    def measure(self, roughly: bool = False) -> Tensor:
+    def measure(self, turn: int | None = None) -> Tensor:
         (tiles, job), fault = self._every_piece, self.program.fault
         sums = self.new(tiles, 3, dtype=torch.float64)
         moments = self.new(3 * len(self.lengths), dtype=torch.float64)

@@ -41,7 +41,7 @@ class FlatView:
         parts = [residual[max(0, start - at) : stop - at] for (residual, _), at in spanned]
         return parts[0] if len(parts) == 1 else torch.cat([self._residual[:0], *parts])
 
-    def measure(self, roughly: bool = False) -> Tensor:
+    def measure(self, turn: int | None = None) -> Tensor:
         moments = self._residual.new_zeros(len(self.pieces), 3, dtype=torch.float64)
         for row, piece in zip(moments, self.pieces, strict=True):
             for residual, gradient in zip(*(half.split(CHUNK) for half in piece), strict=True):
