@@ -21,7 +21,7 @@ from sparsegrad.ops.shares import Shares, masks
 OFFER_BITS, ANNOUNCED_BITS = 4, 5  # of a value
 
 # Under Adam, small layers do better with a higher density than their norms alone would give them.
-SIZE_EXPONENT = -0.25
+SIZE_EXPONENT = -0.4
 
 # A step delivers at least this share of k, if that many entries are not zero.
 ENOUGH = 0.95
