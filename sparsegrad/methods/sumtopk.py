@@ -21,7 +21,8 @@ from sparsegrad.ops.shares import Shares, masks
 OFFER_BITS, ANNOUNCED_BITS = 4, 5  # of a value
 
 # Under Adam, small layers do better with a higher density than their norms alone would give them.
-SIZE_EXPONENT = -0.4
+SIZE_EXPONENT, LEAST_SIZE = -0.4, 1024
+EVEN_PART = 0.12  # each layer's quota is at least its even share of this part of all
 
 # A step delivers at least this share of k, if that many entries are not zero.
 ENOUGH = 0.95
@@ -96,11 +97,11 @@ class SumTopK(Method):
         weights = step.layer_norms.double()
         if self.squared:
             weights.square_()
+            least = 1 / max(self.offers * step.k, 4 * weights.numel())  # about one entry
         else:
-            weights.mul_(step.layer_sizes.clamp(min=1).pow(SIZE_EXPONENT))
-        weights.div_(float(weights.sum()) or 1)
-        # Adam moves a layer as far whatever its norm, so none may go without.
-        weights.clamp_(min=1 / max(self.offers * step.k, 4 * len(weights)))
+            weights.mul_(step.layer_sizes.clamp(min=LEAST_SIZE).pow(SIZE_EXPONENT))
+            least = EVEN_PART / weights.numel()
+        weights.div_(float(weights.sum()) or 1).clamp_(min=least)
         if step.used is None:
             return weights
         return weights.new_zeros(len(step.used)).masked_scatter_(step.used, weights)
