@@ -72,7 +72,9 @@ def test_deft_waits_twice_and_launches_as_often_for_any_number_of_layers(backend
     counts = []
     for layers in (2, 60):
         launches.clear()
-        for _, waits in threads.run(3, on_pretend_gpu, GPU, [(6000 // layers,)] * layers):
+        for _, waits in threads.run(
+            3, on_pretend_gpu, GPU, [(6000 // layers,)] * layers, method="deft"
+        ):
             assert len(waits) == 2
         counts.append(len(launches))
     assert counts[0] == counts[1]
