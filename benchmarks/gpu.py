@@ -22,6 +22,8 @@ def compare_hooks(name: str, density: float, device: torch.device, kernels: ops.
     source = heavy_tailed(shapes_of(name), 0, device=device)
     entrants = {
         FLOOR: (FLOOR, kernels),
+        "auto, kernels": ("auto", kernels),
+        "auto, plain PyTorch": ("auto", ops.pytorch),
         "DEFT, kernels": ("deft", kernels),
         "DEFT, plain PyTorch": ("deft", ops.pytorch),
         "PowerSGD, rank 1": ("powersgd", kernels),
