@@ -21,8 +21,8 @@ from sparsegrad.ops.shares import Shares, masks
 OFFER_BITS, ANNOUNCED_BITS = 4, 5  # of a value
 
 # Under Adam, small layers do better with a higher density than their norms alone would give them.
-SIZE_EXPONENT, LEAST_SIZE = -0.4, 1024
-EVEN_PART = 0.12  # each layer's quota is at least its even share of this part of all
+SIZE_EXPONENT, LEAST_SIZE = -0.25, 1024
+EVEN_PART = 0.25  # each layer's quota is at least its even share of this part of all
 
 # A step delivers at least this share of k, if that many entries are not zero.
 ENOUGH = 0.95
@@ -56,7 +56,8 @@ class SumTopK(Method):
             raise ValueError(f"offers must be at least 1, got {self.offers!r}")
 
     def reduce(self, step: Step) -> Sparse:
-        offer, announcement = self._formats(step)
+        exact = step.wire_dtype if step.exact_values else None
+        offer, announcement = self.formats(step.whole_layout.entries, step.k, step.ranks, exact)
         step.plan_to_send(step.ranks * (step.ranks - 1) * (offer.size + announcement.size))
         used_layout = step.layout
         step.renumber(step.whole_layout)  # so that no entry changes its owner from step to step
@@ -80,16 +81,17 @@ class SumTopK(Method):
         step.residual.write(*chosen.to(step.layout.device))
         return Sparse(sums.positions, sums.values.div_(step.ranks)).to(step.layout.device)
 
-    def _formats(self, step: Step) -> tuple[ParcelFormat, ParcelFormat]:
-        entries, quota = step.whole_layout.entries, math.ceil(step.k / step.ranks)
+    def formats(
+        self, entries: int, k: int, ranks: int, dtype: torch.dtype | None = None
+    ) -> tuple[ParcelFormat, ParcelFormat]:
+        """Of an offer and of an announcement, whose values are quantised unless given a dtype."""
+        quota = math.ceil(k / ranks)
         offers = max(round(self.offers * quota), quota + SPARE_OFFERS)
-        offers = min(offers, math.ceil(entries / step.ranks))
-        bits = OFFER_BITS, ANNOUNCED_BITS
-        if step.exact_values:
-            bits = 8 * step.wire_dtype.itemsize, 8 * step.wire_dtype.itemsize
+        offers = min(offers, math.ceil(entries / ranks))
+        bits = (OFFER_BITS, ANNOUNCED_BITS) if dtype is None else (8 * dtype.itemsize,) * 2
         return (
-            _parcel_format(entries, offers, bits[0], step.ranks),
-            _parcel_format(entries, quota, bits[1], step.ranks),
+            _parcel_format(entries, offers, bits[0], ranks),
+            _parcel_format(entries, quota, bits[1], ranks),
         )
 
     def _weights(self, step: Step) -> Tensor:
