@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from sparsegrad import SumTopK
 from sparsegrad.comm import routes
 from sparsegrad.comm.exchange import MOST_RANKS_GATHERED_AT_ONCE
 from sparsegrad.core.agreement import MOST_RANKS_IN_ONE_ROUND
@@ -15,8 +16,8 @@ from sparsegrad.methods.exdyna import HEADROOM, LADDER
 from sparsegrad.ops import plan
 from sparsegrad.ops.interface import Segment, as_table
 
-METHODS = ("deft", "exdyna", "cltk", "topk", "spardl")
-HEADER_BYTES, VALUE_BYTES = 32, 2
+METHODS = ("sumtopk", "deft", "exdyna", "cltk", "topk", "spardl")
+HEADER_BYTES, CHECKSUM_BYTES, VALUE_BYTES = 32, 4, 2
 MESSAGE_OVERHEAD = 400  # bytes: Gloo's three headers and the packets that carry them
 FRAMING = 1514 / 1448  # of Ethernet, IP and TCP
 
@@ -56,6 +57,7 @@ class Job(NamedTuple):
     def agreement(self, method: str) -> list[Round]:
         stages = routes.stages(0, self.ranks, MOST_RANKS_IN_ONE_ROUND)
         size = HEADER_BYTES + (4 if len(stages) == 1 else 2) * self.layers
+        size = CHECKSUM_BYTES if method == "sumtopk" else size
         rounds = [Round(len(s.sources) - 1, (len(s.sources) - 1) * size) for s in stages]
         if method == "exdyna":
             most = HEADROOM * self.k / self.ranks
@@ -70,6 +72,11 @@ class Job(NamedTuple):
 
     def _payload(self, method: str) -> Iterator[Round]:
         ranks, count, code = self.ranks, self.k, _code_bytes(self.entries, self.k)
+        if method == "sumtopk":
+            offer, announcement = SumTopK().formats(self.entries, count, ranks)
+            yield Round(ranks - 1, (ranks - 1) * offer.size)
+            yield from self._gather(ranks * announcement.size)
+            return
         if method == "spardl":
             block = (VALUE_BYTES * count + code) / ranks
             for power in range((ranks - 1).bit_length()):
