@@ -69,11 +69,11 @@ def _score(results: Results, run: Experiment) -> str:
 
 def _convergence(results: Results) -> str:
     columns = {
-        "ResNet-18, plain": (RESNET, True),
-        "default": (RESNET, False),
+        "ResNet-18, no catch-up": (RESNET, True),
+        "ResNet-18": (RESNET, False),
         "LSTM": (LSTM, False),
-        "NCF, plain": (NCF, True),
-        "default ": (NCF, False),
+        "NCF, no catch-up": (NCF, True),
+        "NCF": (NCF, False),
     }
     rows = []
     for method in (*BASELINES, *METHODS):
