@@ -43,6 +43,7 @@ bench: bench-gpu
 	$(RUN) benchmarks/threads.py
 	$(TWO_RANKS) benchmarks/hook.py $(if $(DATA),--data "$(DATA)")
 	$(TWO_RANKS) benchmarks/catchup.py
+	$(TWO_RANKS) benchmarks/preemption.py
 	$(RUN) benchmarks/steps.py
 	$(RUN) benchmarks/scaling.py
 	$(RUN) benchmarks/wire.py
