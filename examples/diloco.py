@@ -20,33 +20,40 @@ def train(arguments: argparse.Namespace) -> tuple[float, int]:
     torch.manual_seed(0)  # without DDP, nothing else makes the ranks start alike
     model = LanguageModel(WORDS, width=160, layers=1, dropout=0.1)
     torch.manual_seed(1 + dist.get_rank())
-    weights = [parameter.detach() for parameter in model.parameters()]
-    agreed = [weight.clone() for weight in weights]  # the same on all ranks
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    agreed = {name: weight.clone() for name, weight in weights.items()}  # the same on all ranks
 
     inner = torch.optim.AdamW(model.parameters(), arguments.lr)
     schedule = torch.optim.lr_scheduler.LinearLR(
         inner, 1, 0, arguments.rounds * arguments.inner_steps
     )
     outer = torch.optim.SGD(
-        agreed, arguments.outer_lr, arguments.outer_momentum, nesterov=arguments.outer_momentum > 0
+        agreed.values(),
+        arguments.outer_lr,
+        arguments.outer_momentum,
+        nesterov=arguments.outer_momentum > 0,
     )
-    averager = sparsegrad.Averager(dict(model.named_parameters()), density=arguments.density)
+    averager = sparsegrad.Averager(weights, density=arguments.density)
 
     for _ in trange(arguments.rounds, unit="round", disable=dist.get_rank() != 0):
+        starts = {name: weight.clone() for name, weight in weights.items()}
         for _ in range(arguments.inner_steps):
             inner.zero_grad()
             loss_on(model, training[torch.randint(len(training), (BATCH,))]).backward()
             inner.step()
             schedule.step()
 
-        changes = [before - after for before, after in zip(agreed, weights, strict=True)]
-        averager.average(changes)  # it keeps what it does not send for a later round
-        for tensor, change in zip(agreed, changes, strict=True):
-            tensor.grad = change
+        for name, tensor in agreed.items():
+            tensor.grad = starts[name] - weights[name]
+        averager.average(tensor.grad for tensor in agreed.values())
         outer.step()
-        for weight, tensor in zip(weights, agreed, strict=True):
-            weight.copy_(tensor)
+        # A rank goes on from what it has yet to send. Or it would make the same change again in
+        # each round, and the weights would overshoot when the sum of them arrived.
+        for name, weight in weights.items():
+            weight.copy_(agreed[name] - averager.residual(name))
 
+    for name, weight in weights.items():
+        weight.copy_(agreed[name])
     with torch.no_grad():
         return loss_on(model.eval(), held_out).item(), averager.stats.total.bytes_sent
 
