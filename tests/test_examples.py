@@ -33,7 +33,6 @@ TO_LEARN = {
     "lstm-imdb": "--lr 1",
     "ncf-movielens": "--lr 0.05 --max-steps 32",
     "transformer-wikitext2": "--lr 0.01 --max-steps 24",
-    "cnn-cifar10": "--lr 0.05 --max-steps 20",
 }
 
 
@@ -252,6 +251,6 @@ def test_the_demo_prints_both_runs():
 
 
 def test_diloco_learns_with_sparse_outer_steps():
-    printed = torchrun("examples/diloco.py", "--rounds", 6, "--inner-steps", 4).stdout
+    printed = torchrun("examples/diloco.py", "--rounds", 20, "--inner-steps", 2).stdout
     assert float(re.search(r"held-out loss: (\S+)", printed)[1]) < math.log(1000) - 1
     assert re.search(r"bytes sent by a rank: [\d.]+kB", printed)

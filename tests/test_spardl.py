@@ -15,7 +15,8 @@ SHAPES_OF_TEAMS = [(2, 1), (3, 1), (4, 2), (4, 4), (6, 2), (6, 3), (7, 1), (14, 
 
 
 def logged(exchange, **options):
-    return trace(exchange, steps=1, **options).stats[0], exchange.log
+    stats = trace(exchange, steps=1, **options).stats[0]
+    return stats, exchange.log[1:]  # after the one check that the ranks have the same tensors
 
 
 @pytest.mark.parametrize(("ranks", "teams"), SHAPES_OF_TEAMS)
