@@ -15,14 +15,24 @@ import torch.distributed as dist
 
 import sparsegrad
 from sparsegrad import ops
-from sparsegrad.ops import cpu
+from sparsegrad.ops import cpu, masked
 from sparsegrad.ops.cuda import nvrtc
-from sparsegrad.ops.interface import Segment, as_table
+from sparsegrad.ops.interface import GRADIENT_DTYPES, Segment, as_table
+from sparsegrad.ops.shares import masks
 from support import processes
 from support.audit import every_method
 from support.cuda import DEVICES, KERNELS, PLACES, kernels_on, needs_gpu, shim_path, use_shim
 from support.programs import ROOT, require, run
-from support.promises import SHAPES, Trace, assert_kept, assert_same_bits, entries, layered, trace
+from support.promises import (
+    SHAPES,
+    Trace,
+    assert_kept,
+    assert_same_bits,
+    bits,
+    entries,
+    layered,
+    trace,
+)
 from support.ranks import ProcessRank, Weights, flat, wrap
 
 pytestmark = pytest.mark.cuda
@@ -155,6 +165,61 @@ def test_the_promises_on_gloo(pool, path, method):
     on_cpu = pool.run(4, trace, steps=4, method=method)[0]
     assert [s.selected for s in traces[0].stats] == [s.selected for s in on_cpu.stats]
     assert torch.allclose(torch.stack(traces[0].delivered), torch.stack(on_cpu.delivered), 0.01)
+
+
+def by_default(group, path, gradients, shapes, **options):
+    """With no method named. It checks where the selection ran, and on which implementation."""
+    spy = mock.patch.object(masked, "select_among", wraps=masked.select_among)
+    with taking(path) as device, spy as select_among:
+        result = trace(group, gradients, shapes, steps=3, device=device, **options)
+    expected = {"kernels": ops.cuda, "pytorch": ops.pytorch}[path[1]].bind, device
+    assert {(call.args[0], call.args[1].device) for call in select_among.mock_calls} == {expected}
+    return result
+
+
+def assert_delivered_alike(ours, theirs):
+    assert [s.rounds for s in ours.stats] == [s.rounds for s in theirs.stats]
+    assert torch.equal(bits(ours.delivered), bits(theirs.delivered))
+
+
+def with_empty_layers(shapes, rank, step):
+    return layered(shapes, rank, step) * (torch.arange(entries(shapes)) // 48 % 70 == 0)
+
+
+def in_one_share(shapes, rank, step):
+    return layered(shapes, rank, step) * masks(2, 4)[0].has(torch.arange(entries(shapes)))
+
+
+def all_zeros(shapes, rank, step):
+    return torch.zeros(entries(shapes))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "gradients"),
+    [(1, layered), (2, layered), (3, with_empty_layers), (4, in_one_share), (2, all_zeros)],
+)
+def test_the_default_method_delivers_the_cpus_bits(pool, path, ranks, gradients):
+    traces = pool.run(ranks, by_default, path, gradients, SHAPES)
+    assert_kept(traces)
+    assert_delivered_alike(traces[0], pool.run(ranks, trace, gradients, steps=3)[0])
+
+
+@pytest.mark.parametrize("dtype", GRADIENT_DTYPES[1:], ids=str)
+def test_the_default_method_on_16_bit_gradients(pool, path, dtype):
+    traces = pool.run(3, by_default, path, layered, SHAPES, dtype=dtype)
+    assert_kept(traces)
+    assert_delivered_alike(traces[0], pool.run(3, trace, steps=3, dtype=dtype)[0])
+
+
+@needs_gpu
+def test_both_implementations_agree_on_layers_of_many_tiles(pool):
+    shapes = [(3000, 1001), (77,), (1_000_003,), (300, 300)]
+    kernels, plain = (
+        pool.run(2, by_default, (DEVICES["gpu"], way, None), layered, shapes)
+        for way in ("kernels", "pytorch")
+    )
+    assert_kept(kernels)
+    assert_delivered_alike(kernels[0], plain[0])
 
 
 def disagree(group, path):
