@@ -37,6 +37,7 @@ def compare_hooks(name: str, density: float, device: torch.device, kernels: ops.
         contender.check()
     unit, floor, *times = interleaved(trials, REPEATS).values()
     print_row(density, "One pass", milliseconds(unit), "1.00")
+    print_row(density, "Backward with no exchange", milliseconds(floor), "")
     for label, time in zip(list(entrants)[1:], times, strict=True):
         print_row(density, label, milliseconds(time - floor), f"{(time - floor) / unit:.2f}")
 
