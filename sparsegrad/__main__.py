@@ -10,10 +10,7 @@ def describe_cuda() -> str:
         return "none, because PyTorch sees no GPU"
     device = torch.device("cuda", torch.cuda.current_device())
     if ops.for_device(device) is ops.pytorch:
-        return (
-            "plain PyTorch, because the CUDA kernels have yet to be tested on a GPU. "
-            "SPARSEGRAD_CUDA=kernels turns them on"
-        )
+        return "plain PyTorch, which is the default. SPARSEGRAD_CUDA=kernels turns our kernels on"
     ops.topk(torch.ones(1, device=device), 1).tolist()
     name = torch.cuda.get_device_name(device)
     return f"the CUDA kernels, because SPARSEGRAD_CUDA=kernels. They compile and run on {name}"

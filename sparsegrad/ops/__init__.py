@@ -16,7 +16,7 @@ def for_device(device: torch.device) -> Ops:
         return cpu
     if device.type != "cuda":
         return pytorch
-    choice = os.environ.get("SPARSEGRAD_CUDA") or "pytorch"  # until the kernels have run on a GPU
+    choice = os.environ.get("SPARSEGRAD_CUDA") or "pytorch"
     if choice not in ("kernels", "pytorch"):
         raise ValueError(f"SPARSEGRAD_CUDA must be kernels or pytorch, got {choice!r}")
     return cuda if choice == "kernels" else pytorch
