@@ -94,7 +94,7 @@ SG_INLINE void expand(ladder by, int64_t bits, const uint32_t *codes, float *val
     const float step = (float)upper_step(by, bits);
     for (int i = 0; i < GROUP; i++) {
         int32_t rung = (int32_t)(codes[i] >> 1), key = top - (int32_t)((float)rung * step);
-        key = (rung == last) | (key < bottom) ? bottom : key;
+        key = ((rung == last) | (key < bottom)) ? bottom : key;
         values[i] = sg_from_bits((uint32_t)key | codes[i] << 31);
     }
 }
@@ -161,6 +161,7 @@ void sg_quantize(float *values, int64_t count, int64_t bits, uint8_t *out) {
 
 bool sg_dequantize(float *values, int64_t count, int64_t bits, const uint8_t *in) {
     reader from = {in, sg_values_size(count, bits), 0};
+    if (!sg_can_quantize(bits)) return false;
     bool finite = true;
     for (int64_t i = 0; bits >= 16 && i < count; i++) {
         values[i] = sg_from_bits(get(&from, bits) << (bits == 32 ? 0 : 16));
