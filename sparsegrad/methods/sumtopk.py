@@ -63,14 +63,8 @@ class SumTopK(Method):
         step.renumber(step.whole_layout)  # so that no entry changes its owner from step to step
         shares = step.layout.shares(step.rank, step.ranks)
 
-        outgoing, own = _largest(step, shares, self._weights(step), offer.capacity)
-        candidates = own.to(cpu.CPU)
-        if step.ranks > 1:
-            grown = _exchange_offers(step, offer, outgoing)
-            candidates = cpu.merge(candidates, grown, replace=True)
-
-        chosen = _best(step, shares, candidates)
-        parcel, count = announcement.pack(chosen, [step.rank]), candidates.positions.numel()
+        chosen, count = _best(step, shares, _candidates(step, shares, self._weights(step), offer))
+        parcel = announcement.pack(chosen, [step.rank])
         spare = MAY_HAVE_MORE if count >= ENOUGH * offer.capacity else count - len(chosen.values)
         parcel[-1] = min(spare, MAY_HAVE_MORE)
         parcels = step.exchange.all_gather(parcel)
@@ -117,6 +111,15 @@ class SumTopK(Method):
         if loader != saver:
             kept = 0 if loader[1] == saver[1] else 1 / saver[1]
             masks(*saver)[1].scale_outside(residual, kept)
+
+
+def _candidates(step: Step, shares: Shares, weights: Tensor, offer: ParcelFormat) -> Sparse:
+    """The sums in this rank's share that were just offered to it, and its largest from before."""
+    outgoing, own = _largest(step, shares, weights, offer.capacity)
+    if step.ranks == 1:
+        return own.to(cpu.CPU)
+    grown = _exchange_offers(step, offer, outgoing)
+    return cpu.merge(own.to(cpu.CPU), grown, replace=True)
 
 
 def _largest(step: Step, shares: Shares, weights: Tensor, for_each: int) -> list[Sparse]:
@@ -167,8 +170,11 @@ def _exchange_offers(step: Step, parcels: ParcelFormat, entries: Sparse) -> Spar
     return offered.to(cpu.CPU)
 
 
-def _best(step: Step, shares: Shares, candidates: Sparse) -> Sparse:
-    """The same fraction of each layer's candidates, so that quotas follow all ranks' norms."""
+def _best(step: Step, shares: Shares, candidates: Sparse) -> tuple[Sparse, int]:
+    """The same fraction of each layer's candidates, so that quotas follow all ranks' norms.
+
+    Also returns how many candidates there were, so that the caller need not keep them.
+    """
     # The owners take turns at the remainder, which is all of k if that is below their number.
     quota = plan.even_shares(step.k, step.ranks)[(step.rank - step.number * step.k) % step.ranks]
     bounds = torch.searchsorted(candidates.positions, shares.edges)
@@ -176,7 +182,7 @@ def _best(step: Step, shares: Shares, candidates: Sparse) -> Sparse:
     runs = plan.apportion(bounds, counts.double(), counts, quota, _seed(step))
     values, everything = candidates.values, masks(0, 1)[0]
     [best] = cpu.bind_vector(values).select_among([Search(runs, everything)])
-    return Sparse(candidates.positions.index_select(0, best.positions), best.values)
+    return Sparse(candidates.positions.index_select(0, best.positions), best.values), len(values)
 
 
 def _seed(step: Step) -> int:
