@@ -162,9 +162,15 @@ def test_lightning_saves_when_one_rank_fails(folder, seen):
 
 
 def test_accelerate_copies_rank_zeros_residual_if_given_the_state_itself(seen):
-    rank_zero = seen("accelerate", "trained")[0]
-    for rank in seen("accelerate", "state_registered_directly"):
-        assert torch.equal(rank["start"]["residual"], rank_zero["residual"])
+    saved = seen("accelerate", "trained")[0]["residual"]
+    first, second = (
+        r["start"]["residual"] for r in seen("accelerate", "state_registered_directly")
+    )
+    assert torch.equal(first, saved)
+    # The sums in rank 0's share count only once, so rank 1 takes the other half alone.
+    taken = second != 0
+    assert torch.equal(second[taken], saved[taken])
+    assert taken.sum() / saved.count_nonzero() == pytest.approx(0.5, abs=0.05)
 
 
 def test_trainer_resumes_from_the_latest_checkpoint(seen):

@@ -92,13 +92,9 @@ def growth(group, method):
     ddp = DistributedDataParallel(mlp(), process_group=group, find_unused_parameters=True)
     optimizer = torch.optim.SGD(ddp.parameters(), 0.01, momentum=0.9)
     sparsegrad.register(ddp, optimizer, method=method, density=0.05)
-    train(ddp, optimizer, range(100), (8, 12))
-    for _ in range(20):  # until PyTorch's log of collectives is full
-        calls = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for _ in range(100)]
-        while calls:
-            calls.pop().wait()
+    train(ddp, optimizer, range(500), (8, 12))  # until they fill PyTorch's log of 2,000 messages
     before = allocated()
-    train(ddp, optimizer, range(100, 2100), (8, 12))
+    train(ddp, optimizer, range(500, 2500), (8, 12))
     return allocated() - before
 
 
