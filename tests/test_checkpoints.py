@@ -168,6 +168,18 @@ def test_rank_zeros_sums_count_once_at_any_world_size(pool, ranks):
     torch.testing.assert_close(sum(pool.run(ranks, owed_after_loading, saved)) / ranks, expected)
 
 
+class Variant(sparsegrad.SumTopK):
+    pass
+
+
+def test_a_subclass_of_sumtopk_counts_rank_zeros_sums_once_too(pool):
+    saved, _ = pool.run(2, save_on_the_way, Variant(), 3)[0]
+    (first, *_), (second, *_) = pool.run(2, load_rank_zeros, Variant(), saved)
+    sums = masks(0, 2)[0].has(torch.arange(len(first)))
+    assert first[sums].any()
+    assert torch.equal(second, first.where(~sums, 0))
+
+
 def full_state_on_rank_zero_alone(group):
     run = Run(group)
     run.train(range(2))

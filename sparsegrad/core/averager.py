@@ -135,11 +135,12 @@ class Averager:
         saved = checkpoint.unpack(state, self.residuals.templates)
         for name, residual in self.residuals.by_name().items():
             residual.copy_(saved.residual[name].detach())
-        if saved.rank is not None and saved.method.startswith(f"{SumTopK.__name__}("):
-            here = self.exchange.rank, self.exchange.ranks
+        method, here = self._stepper.settings.method, (self.exchange.rank, self.exchange.ranks)
+        summing = type(method) if isinstance(method, SumTopK) else SumTopK  # it may be a subclass
+        saved_class = saved.method.partition("(")[0]
+        if saved.rank is not None and saved_class in (SumTopK.__name__, summing.__name__):
             SumTopK.inherit(self.residuals.flat, (saved.rank, saved.ranks), here)
-        ours = self.exchange.rank, self.exchange.ranks, self._stepper.settings.method.describe()
-        is_ours = (saved.rank, saved.ranks, saved.method) == ours
+        is_ours = (saved.rank, saved.ranks, saved.method) == (*here, method.describe())
         self._restart(saved.steps, saved.memory if is_ours else {}, saved.delays)
         self.density = saved.density
 
