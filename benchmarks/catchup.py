@@ -22,7 +22,7 @@ def step_timer(
     model: GivenGradients, source: Source, kind: str, density: float, passed: bool
 ) -> Callable[[], float]:
     optimizer = OPTIMIZERS[kind](model.parameters(), lr=0.001, fused=True)
-    contender = Contender(model, "deft", density, optimizer if passed else None)
+    contender = Contender(model, "auto", density, optimizer if passed else None)
 
     def trial() -> float:
         contender.time_backward(source)

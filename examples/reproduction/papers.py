@@ -81,7 +81,7 @@ def _convergence(results: Results) -> str:
         sent = (results.typical(converging(task, method), "bytes") / 1e3 for task in MAIN_TASKS)
         kilobytes = " / ".join(f"{size:,.0f}" for size in sent)
         rows.append([f"`{method}`", *(_score(results, run) for run in runs), kilobytes])
-    return table(["Method", *columns, "kB a step"], rows)
+    return table(["Method", *columns, "kB per step"], rows)
 
 
 def _balance(results: Results, run: Experiment) -> str:
@@ -115,5 +115,7 @@ def tables(results: Results) -> dict[str, str]:
         "Density": table(["Method", *(f"P = {ranks}" for ranks in WORLDS)], density),
         "Load balance": table(["Method", "Busiest rank / mean"], balance),
         "Ablations": table(["Method", "Score"], ablations),
-        "Teams": table(["Teams", "Gather", "Rounds", "kB a step", "Result / k"], teams),
+        "Teams": table(
+            ["Teams", "Gather", "Rounds", "kB per step", "Entries in the result / k"], teams
+        ),
     }
