@@ -1,6 +1,7 @@
 """The default method as a whole. test_promises.py and the tests of DDP run it too."""
 
 import math
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from torch.optim import SGD, Adam, RMSprop
 
 import sparsegrad
 from sparsegrad import SumTopK
+from sparsegrad.methods.step import Step
 from sparsegrad.ops.shares import masks
 from support import threads
 from support.promises import SHAPES, assert_kept, entries, layered, noise, trace
@@ -67,6 +69,27 @@ def test_it_delivers_nearly_k_in_three_rounds(world, ranks, gradients, k):
     for delivered, stats in zip(traces[0].delivered, traces[0].stats, strict=True):
         assert 0.95 * k <= delivered.count_nonzero() <= k
         assert stats.rounds == 3
+
+
+def test_layers_that_stay_mostly_zero_are_soon_searched_only_once(monkeypatch):
+    def few_live_rows(shapes, rank, step):  # with a large norm, which earns a large quota
+        values = noise(shapes, rank, step)
+        values[:20] = 10
+        values[20:10_000] = 0
+        return values
+
+    searches, select_among = Counter(), Step.select_among
+
+    def counted(step, *arguments):
+        searches[step.rank, step.number] += 1
+        return select_among(step, *arguments)
+
+    monkeypatch.setattr(Step, "select_among", counted)
+    traces = threads.run(2, trace, few_live_rows, [(10_000,), (40_000,)], steps=8, density=0.02)
+    assert_kept(traces)
+    assert all(950 <= stats.selected <= 1000 for stats in traces[0].stats)
+    assert searches[0, 0] > 1
+    assert {searches[rank, step] for rank in (0, 1) for step in range(4, 8)} == {1}
 
 
 def in_one_share(shapes, rank, step):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -26,6 +27,8 @@ EVEN_PART = 0.25  # each layer's quota is at least its even share of this part o
 
 # A step delivers at least this share of k, if that many entries are not zero.
 ENOUGH = 0.95
+
+MOST_EXTRA = 2  # that a search asks for, in multiples of what it wants
 
 # Offers scatter among the owners. With this many to spare, even a small quota is nearly always met.
 SPARE_OFFERS = 12
@@ -138,7 +141,11 @@ def _largest(step: Step, shares: Shares, weights: Tensor, for_each: int) -> list
     def by_layer(found: Sparse) -> Tensor:
         return torch.searchsorted(found.positions, step.layout.edges).diff().cpu()
 
-    results, tables = search(rooms, counts)
+    # Layers that are mostly zero tend to stay so. Asking for as many more as they lacked in the
+    # last step usually spares a second search.
+    lacked = step.memory.get("lacked", [0, 0])
+    results, tables = search(rooms, list(map(operator.add, counts, lacked)))
+    step.memory["lacked"] = list(map(_shortfall, results, tables, counts, strict=True))
     has_probed = False
     while any(map(_is_short, results, tables, counts, strict=True)):
         # Some layers have too few entries that are not zero, so the others get their quotas.
@@ -150,6 +157,14 @@ def _largest(step: Step, shares: Shares, weights: Tensor, for_each: int) -> list
             has_probed = True
         results, tables = search(rooms, counts)
     return results
+
+
+def _shortfall(found: Sparse, segments: Tensor, wanted: int) -> int:
+    """A little less than was missing, because a parcel that overflows takes longer to pack."""
+    missing = int(segments[:, QUOTA].sum()) - found.positions.numel()
+    if missing <= (1 - ENOUGH) * wanted:
+        return 0
+    return min(missing - wanted // 100, MOST_EXTRA * wanted)
 
 
 def _is_short(found: Sparse, segments: Tensor, wanted: int) -> bool:
