@@ -24,10 +24,10 @@ demo: $(READY)
 test: $(READY)
 	$(RUN) -m pytest -q -m "not slow and not cuda"
 
-# Slower: frameworks, sanitizers, memory and packaging.
+# Slower: frameworks, sanitizers, memory and packaging. Most of them keep only one core busy.
 test-full: .venv/installed-full
-	$(BIN)/pytest -q -m slow
-	$(BIN)/pytest -q tests/full
+	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/full
 
 # The CUDA kernels: compiled, run on the host, and run on a GPU if there is one.
 test-cuda: $(READY) $(READY_FOR_CUDA)
@@ -81,7 +81,7 @@ in-place:
 	touch $@
 
 .venv/installed-full: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[lightning,accelerate,transformers,lint]" build
+	$(BIN)/pip install --quiet --editable ".[lightning,accelerate,transformers,lint]" build pytest-xdist
 	touch $@
 
 # A CPU build of PyTorch lacks NVRTC.

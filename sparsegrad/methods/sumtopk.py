@@ -144,7 +144,7 @@ def _largest(step: Step, shares: Shares, weights: Tensor, for_each: int) -> list
     # Layers that are mostly zero tend to stay so. Asking for as many more as they lacked in the
     # last step usually spares a second search.
     lacked = step.memory.get("lacked", [0, 0])
-    results, tables = search(rooms, list(map(operator.add, counts, lacked)))
+    results, tables = search(rooms, list(map(operator.add, counts, lacked, strict=True)))
     step.memory["lacked"] = list(map(_shortfall, results, tables, counts, strict=True))
     has_probed = False
     while any(map(_is_short, results, tables, counts, strict=True)):
