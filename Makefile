@@ -13,6 +13,7 @@ else
 RUN := $(BIN)/python
 READY := .venv/installed
 READY_FOR_CUDA := .venv/installed-cuda
+WORKERS := -n 2  # most tests keep only one core busy
 endif
 TWO_RANKS := OMP_NUM_THREADS=1 $(RUN) -m torch.distributed.run --standalone --nproc-per-node 2
 
@@ -22,12 +23,12 @@ demo: $(READY)
 	$(TWO_RANKS) examples/demo.py
 
 test: $(READY)
-	$(RUN) -m pytest -q -m "not slow and not cuda"
+	$(RUN) -m pytest -q $(WORKERS) -m "not slow and not cuda"
 
-# Slower: frameworks, sanitizers, memory and packaging. Most of them keep only one core busy.
+# Slower: frameworks, sanitizers, memory and packaging.
 test-full: .venv/installed-full
-	$(BIN)/pytest -q -n 2 -m slow
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/full
+	$(BIN)/pytest -q $(WORKERS) -m slow
+	$(BIN)/pytest -q $(WORKERS) --dist loadfile tests/full
 
 # The CUDA kernels: compiled, run on the host, and run on a GPU if there is one.
 test-cuda: $(READY) $(READY_FOR_CUDA)
@@ -81,7 +82,7 @@ in-place:
 	touch $@
 
 .venv/installed-full: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[lightning,accelerate,transformers,lint]" build pytest-xdist
+	$(BIN)/pip install --quiet --editable ".[lightning,accelerate,transformers,lint]" build
 	touch $@
 
 # A CPU build of PyTorch lacks NVRTC.
