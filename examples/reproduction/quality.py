@@ -37,6 +37,7 @@ WORKLOADS = {
     "NCF, Adam": Workload("ncf-movielens", 2048, "--betas 0.9 0.999 --lr 0.01"),
     "Transformer, AdamW": TRANSFORMER,
 }
+HELD_OUT = Workload("vgg16-cifar10", 64)  # nothing was tuned on it
 
 
 class Comparison(NamedTuple):
@@ -59,6 +60,7 @@ AGAINST_DENSE = {
         *(_compare(name, 160, 2, seeds=1) for name in WORKLOADS),
         _compare("Transformer, AdamW", 160, 16, seeds=1),
     ],
+    "Held out": [Comparison("VGG-16, SGD", [HELD_OUT.run("dense")], HELD_OUT.within(160)[:1])],
 }
 
 
